@@ -36,3 +36,5 @@ endforeach()
 add_test(NAME sample COMMAND pipefit plan ${PROJECT_SOURCE_DIR}/data/sample.onnx --dim batch=4 --dim sequence=256
                              --devices 4 --memory 1GiB)
 set_tests_properties(sample PROPERTIES PASS_REGULAR_EXPRESSION "Fits on 4 devices")
+
+add_subdirectory(released EXCLUDE_FROM_ALL)

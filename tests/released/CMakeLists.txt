@@ -1,0 +1,36 @@
+# The released unit tests, as a user's program: only the public headers are on the include path.
+set(released ${CMAKE_CURRENT_BINARY_DIR}/source)
+file(ARCHIVE_EXTRACT INPUT ${CMAKE_CURRENT_SOURCE_DIR}/tests.tar.gz DESTINATION ${released})
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/data ${released}/data SYMBOLIC)
+
+function(released_sources target folder)
+  file(GLOB sources ${released}/tests/${folder}/*.cpp)
+  target_sources(${target} PRIVATE ${sources})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
+add_library(released_support STATIC)
+released_sources(released_support support)
+target_include_directories(released_support PUBLIC ${released}/tests)
+target_compile_definitions(released_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS DOCTEST_COUNTER=__COUNTER__
+                           PRIVATE PIPEFIT_SOURCE_DIR="${released}" PIPEFIT_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+target_link_libraries(released_support PUBLIC doctest::doctest pipefit::popliner fmt::fmt nlohmann_json::nlohmann_json
+                                              TBB::tbb PkgConfig::SQLITE PkgConfig::ZSTD ZLIB::ZLIB)
+
+file(GLOB sources RELATIVE ${released}/tests ${released}/tests/*/*_test.cpp)
+list(TRANSFORM sources REPLACE "/.*" "" OUTPUT_VARIABLE folders)
+list(REMOVE_DUPLICATES folders)
+if(NOT PIPEFIT_RUNTIME)
+  list(FILTER folders EXCLUDE REGEX "^runtime")
+endif()
+set(runs)
+foreach(folder IN LISTS folders)
+  add_executable(released_${folder})
+  released_sources(released_${folder} ${folder})
+  target_link_libraries(released_${folder} PRIVATE released_support)
+  if(folder MATCHES "^runtime")
+    target_link_libraries(released_${folder} PRIVATE pipefit::runtime onnxruntime::onnxruntime)
+  endif()
+  list(APPEND runs COMMAND ${CMAKE_COMMAND} -E env UCX_MEM_EVENTS=no $<TARGET_FILE:released_${folder}> --minimal)
+endforeach()
+add_custom_target(released-tests ${runs} DEPENDS programs)
