@@ -15,17 +15,18 @@ target_link_libraries(pipefit_test_support PUBLIC doctest::doctest pipefit_popli
                                                   nlohmann_json::nlohmann_json TBB::tbb PkgConfig::SQLITE
                                                   PkgConfig::ZSTD ZLIB::ZLIB)
 
-# One program for each folder. Those named runtime* also get the runtime.
+# One program for each part of src/, with the same folders inside it.
 file(GLOB folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *)
+list(REMOVE_ITEM folders bench checks fuzz support)
 foreach(folder IN LISTS folders)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  if(NOT sources OR folder STREQUAL "support" OR (folder MATCHES "^runtime" AND NOT PIPEFIT_RUNTIME))
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources OR (folder STREQUAL "runtime" AND NOT PIPEFIT_RUNTIME))
     continue()
   endif()
   add_executable(test_${folder})
   pipefit_sources(test_${folder} ${sources})
   target_link_libraries(test_${folder} PRIVATE pipefit_test_support)
-  if(folder MATCHES "^runtime")
+  if(folder STREQUAL "runtime")
     target_link_libraries(test_${folder} PRIVATE pipefit_runtime onnxruntime::onnxruntime)
   endif()
   add_test(NAME ${folder} COMMAND test_${folder})

@@ -1,0 +1,80 @@
+#include <fmt/format.h>
+
+#include <numeric>
+#include <random>
+
+#include "pipefit/profile/heap_layout.h"
+#include "pipefit/stage/range_table.h"
+#include "profile/heap/packing.h"
+#include "support/xla_modules.h"
+
+namespace pipefit::testing {
+namespace {
+
+HeapLayout layout_of(const Profile& profile, std::size_t first = 0) {
+  const std::vector<OperationId> operations = all_operations(profile);
+  return lay_out_heap(profile, DataFlow(profile), std::span(operations).subspan(first));
+}
+
+}  // namespace
+
+TEST_CASE("a result's allocation is lent to one temporary at a time") {
+  const Profile profile = read_hlo(entry(R"(p = u8[64] parameter(0)
+    a = u8[1024] custom-call(p)
+    b = u8[512] custom-call(a)
+    c = u8[128] custom-call(b)
+    ROOT r = u8[4096] custom-call(c))"));
+  // `a` borrows the result. There would be room for `b` beside it, but `b` and `c` go to the heap.
+  CHECK(layout_of(profile).temporaries == 512 + 128);
+  CHECK(layout_of(profile).total() == 64 + 4096 + 512 + 128);
+  // A later stage receives `b`, which is then an argument.
+  CHECK(layout_of(profile, 2).arguments == 512);
+  CHECK(layout_of(profile, 2).temporaries == 128);
+}
+
+TEST_CASE("an elementwise result takes the place of an operand that dies") {
+  const std::string text = entry(R"(p = u8[64] parameter(0)
+    a = f32[256] custom-call(p)
+    b = f32[256] tanh(a)
+    ROOT r = u8[64] custom-call(b))");
+  CHECK(layout_of(read_hlo(text)).temporaries == 1024);
+  CHECK(layout_of(read_hlo(replaced(text, "tanh", "reverse"))).temporaries == 2048);
+  CHECK(layout_of(read_hlo(replaced(text, "custom-call(b)", "custom-call(a, b)"))).temporaries == 2048);
+}
+
+TEST_CASE("a donated argument is lent while it is idle, and the planner's bound allows for that") {
+  const std::string text = entry(R"(w = f32[256] parameter(0), metadata={op_name="params"}
+    x = u8[64] parameter(1), metadata={op_name="x"}
+    a = u8[64] custom-call(w, x)
+    b = f32[256] custom-call(a)
+    c = u8[64] custom-call(b)
+    ROOT r = f32[256] custom-call(c))");
+  const Profile profile = read_hlo(replaced(text, "true", "true, input_output_alias={ {}: (0, {}) }"));
+  CHECK(profile.reported_peak == 1024 + 64 + 64);
+  const Layering layering = find_layers(profile);
+  const RangeTable table(StageModel(profile), layering, [](std::size_t, std::size_t, Bytes) { return true; });
+  CHECK(table.at(0, layering.layers.size()).memory <= profile.reported_peak);
+}
+
+TEST_CASE("a heap holds its fullest moment and is no larger than its buffers") {
+  std::mt19937 random(4);  // NOLINT(*-msc*, *-random-generator-seed)
+  for (int round = 0; round < 200; ++round) {
+    std::vector<heap::Buffer> buffers(1 + (random() % 40));
+    std::vector<Bytes> live(600);
+    Bytes all = 0;
+    for (heap::Buffer& buffer : buffers) {
+      buffer.bytes = 64 * static_cast<Bytes>(1 + (random() % 50));
+      buffer.first = 1 + (random() % 300);
+      buffer.last = buffer.first + (random() % 290);
+      for (std::uint32_t step = buffer.first; step <= buffer.last; ++step) live[step] += buffer.bytes;
+      all += buffer.bytes;
+    }
+    const heap::Heap packed = heap::pack_heap(buffers);
+    CHECK(std::accumulate(packed.fullest.values.begin(), packed.fullest.values.end(), Bytes{0}) ==
+          std::ranges::max(live));
+    CHECK(packed.bytes >= std::ranges::max(live));
+    CHECK(packed.bytes <= all);
+  }
+}
+
+}  // namespace pipefit::testing
