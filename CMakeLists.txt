@@ -13,8 +13,10 @@ include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/parts.cmake)
 
+pipefit_embed(data data/architectures.json data/devices.json data/messages.json)
+
 # One target per part: a dependency that points the wrong way fails to link.
-pipefit_part(core PRIVATE fmt::fmt spdlog::spdlog PkgConfig::PCRE2)
+pipefit_part(core PRIVATE fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog PkgConfig::PCRE2)
 pipefit_part(profile PUBLIC pipefit_core PRIVATE Boost::headers protobuf::libprotobuf PkgConfig::ZSTD TBB::tbb)
 if(PIPEFIT_SANITIZE)
   target_compile_definitions(pipefit_profile PRIVATE PIPEFIT_SANITIZED)
@@ -25,13 +27,20 @@ pipefit_part(read PUBLIC pipefit_profile pipefit_graph
              PRIVATE Boost::headers nlohmann_json::nlohmann_json PkgConfig::SQLITE PkgConfig::ZSTD ZLIB::ZLIB
                      TBB::tbb)
 pipefit_part(layers PUBLIC pipefit_profile PRIVATE Boost::headers)
-pipefit_part(stage PUBLIC pipefit_layers PRIVATE TBB::tbb)
-pipefit_part(solve PUBLIC pipefit_stage PRIVATE Boost::headers TBB::tbb)
-pipefit_part(output PUBLIC pipefit_solve PRIVATE nlohmann_json::nlohmann_json TBB::tbb)
-pipefit_part(popliner PUBLIC pipefit_read pipefit_output PRIVATE nlohmann_json::nlohmann_json TBB::tbb)
+pipefit_part(cost PUBLIC pipefit_layers PRIVATE Boost::headers nlohmann_json::nlohmann_json TBB::tbb)
+pipefit_part(solve PUBLIC pipefit_cost PRIVATE Boost::headers TBB::tbb)
+pipefit_part(deployment PUBLIC pipefit_cost)
+pipefit_part(backend PUBLIC pipefit_read pipefit_deployment PRIVATE nlohmann_json::nlohmann_json)
+pipefit_part(plan PUBLIC pipefit_backend pipefit_solve PRIVATE nlohmann_json::nlohmann_json TBB::tbb)
+pipefit_part(output PUBLIC pipefit_plan PRIVATE Boost::headers nlohmann_json::nlohmann_json TBB::tbb)
+pipefit_part(popliner PUBLIC pipefit_output PRIVATE nlohmann_json::nlohmann_json TBB::tbb)
+pipefit_part(compat/planning PUBLIC pipefit_popliner)
+pipefit_exports(pipefit_compat_planning core profile graph read layers stage solve output popliner pipefit)
 if(PIPEFIT_RUNTIME)
-  pipefit_part(runtime PUBLIC pipefit_read pipefit_output
+  pipefit_part(runtime PUBLIC pipefit_output
                PRIVATE onnxruntime::onnxruntime MPI::MPI_C nlohmann_json::nlohmann_json TBB::tbb)
+  pipefit_part(compat/runtime PUBLIC pipefit_runtime pipefit_compat_planning)
+  pipefit_exports(pipefit_compat_runtime runtime)
 endif()
 
 add_subdirectory(apps)

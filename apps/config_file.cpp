@@ -12,13 +12,15 @@
 #include <utility>
 #include <vector>
 
+#include "core/text_file.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
 
 namespace pipefit::app {
 namespace {
 
-constexpr std::size_t kMostConfigBytes = std::size_t{64} << 10U;
+constexpr Bytes kMostConfigBytes = Bytes{64} << 10U;
+constexpr const char* kHowToWrite = "write one long option a line, without its dashes, for example: devices = 4";
 
 std::string option_name(std::string_view key) {
   std::string name = to_lower(key.substr(std::min(key.find_first_not_of('-'), key.size())));
@@ -100,14 +102,14 @@ class ConfigReader : public CLI::ConfigTOML {
   std::vector<CLI::ConfigItem> read_items(std::istream& input) const {
     std::string text(kMostConfigBytes + 1, '\0');
     text.resize(static_cast<std::size_t>(input.read(text.data(), std::ssize(text)).gcount()));
-    if (text.size() > kMostConfigBytes) fail("is above the limit of 64 KiB");
+    text = std::string(read_text(text, {name(), "options", kMostConfigBytes, kHowToWrite}));
     if (text.find('\0') != std::string::npos) fail("is not UTF-8 text");
     std::ranges::replace(text, '\r', '\n');
     // A line pasted from a web page may have no-break spaces.
     for (auto at = text.find("\u00a0"); at != std::string::npos; at = text.find("\u00a0", at)) text.replace(at, 2, " ");
-    check_lines(without_byte_order_mark(text));
+    check_lines(text);
     std::vector<CLI::ConfigItem> found;
-    for (const CLI::ConfigItem& item : parse(without_byte_order_mark(text))) {
+    for (const CLI::ConfigItem& item : parse(text)) {
       if (item.name == "++" || item.name == "--") continue;  // CLI11's marks for the ends of a section.
       check(found.emplace_back(normalised(item)));
     }
@@ -158,11 +160,12 @@ class ConfigReader : public CLI::ConfigTOML {
     }
   }
 
-  [[noreturn]] void fail(const std::string& problem) const {
+  [[nodiscard]] std::string name() const {
     const auto& paths = app_->get_config_ptr()->results();
-    throw Error(fmt::format("the config file {} {}", paths.empty() ? "" : paths.back(), problem),
-                "write one long option a line, without its dashes, for example: devices = 4");
+    return "the config file " + (paths.empty() ? "" : paths.back());
   }
+
+  [[noreturn]] void fail(const std::string& problem) const { throw Error(name() + ' ' + problem, kHowToWrite); }
 
   CLI::App* app_;
 };

@@ -21,45 +21,9 @@
 namespace pipefit::app {
 namespace {
 
-constexpr int kMostParallelWays = 65536;
-
-void set_dimension(Dimensions& dimensions, const std::string& name, std::string_view text) {
-  const auto value = parse_integer(trim(text));
-  if (!value || *value < 0) {
-    throw Error(fmt::format("'{}' is not a value for the dimension {}", text, name),
-                "give a whole number that is not negative and fits 64 bits, for example: 512");
-  }
-  if (const std::int64_t earlier = dimensions.emplace(name, *value).first->second; earlier != *value) {
-    throw Error(fmt::format("the dimension {} is given as both {} and {}", name, earlier, *value), "give it once");
-  }
-}
-
-void parse_dimension(Dimensions& dimensions, std::string_view setting) {
-  const auto equals = setting.rfind('=');
-  const std::string name(trim(setting.substr(0, equals)));
-  if (equals == std::string_view::npos || name.empty()) {
-    throw Error(fmt::format("--dim '{}' is not NAME=VALUE", setting), "write it like --dim batch=8");
-  }
-  set_dimension(dimensions, name, setting.substr(equals + 1));
-}
-
-void add_checkpoint_options(CLI::App& command, ReadOptions& options) {
-  const auto add_dimension = [&](const std::string& name, const std::string& purpose) {
-    const auto set = [&options, name](const std::string& text) { set_dimension(options.dimensions, name, text); };
-    return command.add_option_function<std::string>("--" + name, set, purpose);
-  };
-  const auto add_ways = [&](const std::string& name, int& ways, const std::string& purpose) {
-    return command.add_option(name, ways, purpose)->check(CLI::Range(1, kMostParallelWays).description(""));
-  };
-  for (CLI::Option* option : {
-           add_dimension("context", "Tokens in a sequence")->type_name("TOKENS"),
-           add_dimension("sequences", "Sequences held at once")->type_name("N"),
-           add_ways("--tensor-parallel", options.tensor_parallel, "Devices that share each layer")->type_name("T"),
-           add_ways("--expert-parallel", options.expert_parallel, "Devices that share the experts")->type_name("E"),
-           command.add_option("--weight-type", options.weight_type, "Size the weights in this type")->type_name("TYPE"),
-           command.add_option("--cache-type", options.cache_type, "Type of the KV cache")->type_name("TYPE"),
-       }) {
-    option->group("Checkpoints");
+void add_groups(CLI::App& command, Request& request, std::initializer_list<OptionGroup> groups) {
+  for (const Option& option : options()) {
+    if (std::ranges::count(groups, option.group) > 0) add_option(command, request, option.name);
   }
 }
 
@@ -78,37 +42,39 @@ std::string_view environment_value(const char* name) {
 
 }  // namespace
 
+CLI::Option* add_option(CLI::App& command, Request& request, std::string_view name) {
+  constexpr std::array kGroups = {"Model", "Checkpoints", "Devices", "Plan", "Training"};
+  const Option& option = find_option(name);
+  const std::string flag = fmt::format("--{}", name);
+  const auto set = [&request, name = option.name](const std::string& text) { request.set(name, text); };
+  CLI::Option* added = nullptr;
+  if (option.value_name.empty()) {
+    added =
+        command.add_flag_function(flag, [set](std::int64_t count) { set(count > 0 ? "true" : "false"); }, option.help);
+  } else if (option.value_name == "NAME=VALUE") {
+    const auto set_each = [set](const std::vector<std::string>& texts) { std::ranges::for_each(texts, set); };
+    added = command.add_option_function<std::vector<std::string>>(flag, set_each, option.help);
+    added->delimiter(',')->allow_extra_args(false);
+  } else {
+    added = command.add_option_function<std::string>(flag, set, option.help);
+  }
+  if (!option.value_name.empty()) added->type_name(std::string(option.value_name));
+  return added->group(kGroups.at(static_cast<std::size_t>(option.group)));
+}
+
+void add_sizing_options(CLI::App& command, Request& request) {
+  add_groups(command, request, {OptionGroup::model, OptionGroup::checkpoints});
+}
+
 void add_model_options(CLI::App& command, ModelOptions& options) {
   command.add_option("INPUT", options.path, "A model or profile: a file, a folder, or - for standard input")
       ->type_name("")
       ->required();
-  add_read_options(command, options.read);
-  add_layer_options(command, options.layers);
+  add_sizing_options(command, options.request);
 }
 
-void add_dimension_option(CLI::App& command, Dimensions& dimensions) {
-  const auto set = [&dimensions](const std::vector<std::string>& settings) {
-    for (const std::string& setting : settings) parse_dimension(dimensions, setting);
-  };
-  command.add_option_function<std::vector<std::string>>("--dim", set, "Value of a named dimension; repeatable")
-      ->type_name("NAME=VALUE")
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->group("Model");
-}
-
-void add_layer_options(CLI::App& command, LayerOptions& options) {
-  command.add_option("--layer-regex", options.regex, "Name layers by this pattern instead of finding them")
-      ->type_name("RE")
-      ->group("Model");
-}
-
-void add_read_options(CLI::App& command, ReadOptions& options) {
-  add_dimension_option(command, options.dimensions);
-  command.add_option("--module", options.module, "Which module of an XLA dump (default: the largest)")
-      ->type_name("NAME")
-      ->group("Model");
-  add_checkpoint_options(command, options);
+void add_plan_options(CLI::App& command, Request& request) {
+  add_groups(command, request, {OptionGroup::devices, OptionGroup::plan, OptionGroup::training});
 }
 
 void add_output_options(CLI::App& command, OutputOptions& options) {

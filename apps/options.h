@@ -5,9 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "pipefit/layers/layers.h"
+#include "deployment/request.h"
 #include "pipefit/output/table.h"
-#include "pipefit/read/read.h"
 
 // The options that several commands share. Each add_ function keeps a reference to its target, which must outlive the
 // parse: hold it in a std::shared_ptr that the command's Action captures.
@@ -16,8 +15,7 @@ namespace pipefit::app {
 
 struct ModelOptions {
   std::string path;
-  ReadOptions read;
-  LayerOptions layers;
+  Request request;
 };
 
 struct OutputOptions {
@@ -25,13 +23,17 @@ struct OutputOptions {
   std::string path;  ///< Empty, or "-", for standard output.
 };
 
-/// INPUT, and the three groups below.
+/// Adds one of the options of a deployment, which deployment/options.cpp declares.
+CLI::Option* add_option(CLI::App& command, Request& request, std::string_view name);
+
+/// The options that size a model and name its layers.
+void add_sizing_options(CLI::App& command, Request& request);
+
+/// INPUT, and those.
 void add_model_options(CLI::App& command, ModelOptions& options);
 
-void add_dimension_option(CLI::App& command, Dimensions& dimensions);
-void add_layer_options(CLI::App& command, LayerOptions& options);
-/// --dim, --module, and the options of a checkpoint.
-void add_read_options(CLI::App& command, ReadOptions& options);
+/// --devices, --memory, --plan and the rest, for every command that needs a plan.
+void add_plan_options(CLI::App& command, Request& request);
 
 /// --format and -o.
 void add_output_options(CLI::App& command, OutputOptions& options);

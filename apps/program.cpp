@@ -11,6 +11,7 @@
 
 #include "commands.h"
 #include "config_file.h"
+#include "core/task.h"
 #include "options.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/log.h"
@@ -128,6 +129,10 @@ int parse_and_run(int argc, char** argv) {
       *std::ranges::find_if(actions, [](const auto& entry) { return entry.first->parsed(); });
   refuse_empty_values(*command);
   protect_inputs(*command);
+  const Callbacks callbacks{.begin_task = [](const std::string& task, std::int64_t total) -> Callbacks::Advance {
+    return [progress = std::make_shared<Progress>(task, total)](std::int64_t amount) { progress->advance(amount); };
+  }};
+  const CallbackScope scope(callbacks);
   return action();
 }
 

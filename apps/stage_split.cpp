@@ -13,11 +13,12 @@ namespace pipefit::app {
 
 void add_onnx_options(CLI::App& command, ModelOptions& options) {
   command.add_option("MODEL", options.path, "An ONNX model")->type_name("FILE.onnx")->required();
-  add_dimension_option(command, options.read.dimensions);
+  add_option(command, options.request, "dim");
 }
 
-void add_forward_plan_options(CLI::App& command, PlanArguments& arguments) {
-  add_plan_options(command, arguments);
+void add_forward_plan_options(CLI::App& command, Request& request) {
+  add_option(command, request, "layer-regex");
+  add_plan_options(command, request);
   for (CLI::Option* option : command.get_options()) {
     if (option->get_group() == "Training") option->group("");
   }
@@ -25,21 +26,19 @@ void add_forward_plan_options(CLI::App& command, PlanArguments& arguments) {
 
 graph::Model load_onnx(const std::string& path) {
   if (path == "-" || std::filesystem::is_directory(path) || !graph::looks_like_onnx(MappedFile(path).bytes())) {
-    if (path != "-") open_model(path);  // For what no reader accepts, its error says more.
+    if (path != "-") parse_model(path);  // For what no reader accepts, its error says more.
     throw Error(fmt::format("{} is not an ONNX file", path),
                 "only an ONNX model can be split or run: name its uncompressed .onnx file");
   }
   return graph::load_model(path);
 }
 
-PlanResult plan_forward_pass(const PlanArguments& arguments, const ModelOptions& options) {
-  const auto refuse_training = [] {
-    return Error("this command takes a plan for inference, not for training",
-                 "leave out the training options, or use pipefit train");
-  };
-  if (to_plan_options(arguments).training) throw refuse_training();
-  PlanResult planned = plan_from(arguments, open_model(options.path), options.read, options.layers, false);
-  if (planned.options.training) throw refuse_training();
+PlanResult plan_forward_pass(const ModelOptions& options) {
+  if (with_saved_options(options.request).trains()) {
+    throw Error("this command takes a plan for inference, not for training",
+                "leave out the training options, or use pipefit train");
+  }
+  PlanResult planned = evaluate(parse_model(options.path), options.request, false);
   if (!planned.plan.fits) log_warning("the plan does not fit: pipefit plan says why, and what would");
   return planned;
 }

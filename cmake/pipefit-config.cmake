@@ -18,10 +18,6 @@ if(NOT (PCRE2_FOUND AND SQLITE_FOUND AND ZSTD_FOUND))
 endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/pipefit-targets.cmake)
-if(NOT TARGET pipefit::pipefit)
-  add_library(pipefit::pipefit INTERFACE IMPORTED)
-  target_link_libraries(pipefit::pipefit INTERFACE pipefit::popliner pipefit::read pipefit::output)
-endif()
 
 foreach(pipefit_component IN LISTS pipefit_FIND_COMPONENTS)
   if(pipefit_component STREQUAL "runtime" AND EXISTS ${CMAKE_CURRENT_LIST_DIR}/pipefit-runtime-targets.cmake)

@@ -11,7 +11,7 @@ target_include_directories(pipefit_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DI
 target_compile_definitions(pipefit_test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS DOCTEST_COUNTER=__COUNTER__
                            PRIVATE PIPEFIT_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
                                    PIPEFIT_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
-target_link_libraries(pipefit_test_support PUBLIC doctest::doctest pipefit_popliner fmt::fmt
+target_link_libraries(pipefit_test_support PUBLIC doctest::doctest pipefit::pipefit fmt::fmt
                                                   nlohmann_json::nlohmann_json TBB::tbb PkgConfig::SQLITE
                                                   PkgConfig::ZSTD ZLIB::ZLIB)
 
@@ -27,7 +27,7 @@ foreach(folder IN LISTS folders)
   pipefit_sources(test_${folder} ${sources})
   target_link_libraries(test_${folder} PRIVATE pipefit_test_support)
   if(folder STREQUAL "runtime")
-    target_link_libraries(test_${folder} PRIVATE pipefit_runtime onnxruntime::onnxruntime)
+    target_link_libraries(test_${folder} PRIVATE pipefit::runtime onnxruntime::onnxruntime)
   endif()
   add_test(NAME ${folder} COMMAND test_${folder})
   # UCX, which Open MPI loads, would otherwise hook mmap, as the sanitizers do.

@@ -6,8 +6,10 @@
 #include <optional>
 #include <string>
 
+#include "backend/lower.h"
 #include "commands.h"
 #include "options.h"
+#include "output/profile/views.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/log.h"
 #include "pipefit/profile/saved.h"
@@ -16,17 +18,17 @@ namespace pipefit::app {
 namespace {
 
 /// The options size a model. A saved or compiled profile keeps its own sizes, so that it can be the other side.
-Profile read_for_diff(const std::string& path, const ReadOptions& options) {
-  const ModelSource source = open_model(path);
+SizedModel read_for_diff(const std::string& path, const Request& request) {
+  const ParsedModel model = parse_model(path);
   try {
-    return source(options);
+    return size_model(model, request);
   } catch (const FixedSizeError& error) {
     log_warning(fmt::format("{}; it is compared as it is", error.what()));
   }
   try {
-    return source({.module = options.module});
+    return size_model(model, Request({.module = request.use(&Deployment::module)}));
   } catch (const FixedSizeError&) {
-    return source({});  // A saved profile has no modules to choose from.
+    return size_model(model, {});  // A saved profile has no modules to choose from.
   }
 }
 
@@ -36,8 +38,7 @@ Action define_diff(CLI::App& command) {
   struct Arguments {
     std::string before;
     std::string after;
-    ReadOptions read;
-    LayerOptions layers;
+    Request request;
     OutputOptions output;
     std::optional<GrowthLimit> limit;
   };
@@ -48,8 +49,7 @@ Action define_diff(CLI::App& command) {
   command
       .add_option_function<std::string>("--fail-above", set_limit, "Exit with 1 if the peak grows by more than this")
       ->type_name("SIZE|PERCENT");
-  add_read_options(command, arguments->read);
-  add_layer_options(command, arguments->layers);
+  add_sizing_options(command, arguments->request);
   add_output_options(command, arguments->output);
   add_examples(command, {"diff old_dump/ new_dump/", "diff baseline.pfit model.onnx --dim batch=8 --fail-above 2%"});
   return [arguments] {
@@ -57,8 +57,8 @@ Action define_diff(CLI::App& command) {
       throw Error("standard input cannot be both profiles", "give a path for one of them");
     }
     const auto footprint = [&](const std::string& path) {
-      const Profile profile = read_for_diff(path, arguments->read);
-      return footprint_of(profile, find_layers(profile, arguments->layers));
+      const SizedModel model = read_for_diff(path, arguments->request);
+      return footprint_of(stage_model_of(model), layers_of(model, arguments->request));
     };
     const Diff diff{footprint(arguments->before), footprint(arguments->after), arguments->limit};
     write_output(arguments->output, render_diff(diff, style_of(arguments->output)));

@@ -1,14 +1,20 @@
 #include <memory>
 
+#include "backend/lower.h"
 #include "commands.h"
 #include "options.h"
+#include "output/profile/views.h"
 #include "pipefit/output/layer_pairs.h"
-#include "pipefit/output/profile_views.h"
 
 namespace pipefit::app {
 namespace {
 
-using ListingView = std::string (*)(const Profile&, const Layering&, const Style&);
+using ListingView = std::string (*)(const StageModel&, const Layering&, const Style&);
+
+template <auto kView>
+std::string of_profile(const StageModel& model, const Layering& layering, const Style& style) {
+  return kView(model.profile(), layering, style);
+}
 
 Action define_listing(CLI::App& command, ListingView view) {
   const auto model = std::make_shared<ModelOptions>();
@@ -16,8 +22,8 @@ Action define_listing(CLI::App& command, ListingView view) {
   add_model_options(command, *model);
   add_output_options(command, *output);
   return [model, output, view] {
-    const Profile profile = read_profile(model->path, model->read);
-    write_output(*output, view(profile, find_layers(profile, model->layers), style_of(*output)));
+    const SizedModel sized = size_model(parse_model(model->path), model->request);
+    write_output(*output, view(stage_model_of(sized), layers_of(sized, model->request), style_of(*output)));
     return kDone;
   };
 }
@@ -36,13 +42,13 @@ Action define_layers(CLI::App& command) {
 
 Action define_affinity(CLI::App& command) {
   add_examples(command, {"affinity model.onnx --dim batch=1 --dim sequence=512", "affinity report/ --format csv"});
-  return define_listing(command, render_affinity);
+  return define_listing(command, of_profile<render_affinity>);
 }
 
 Action define_communication(CLI::App& command) {
   add_examples(command,
                {"communication model.onnx --dim batch=1 --dim sequence=512", "communication report/ --format csv"});
-  return define_listing(command, render_communication);
+  return define_listing(command, of_profile<render_communication>);
 }
 
 }  // namespace pipefit::app

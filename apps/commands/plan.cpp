@@ -3,23 +3,22 @@
 
 #include "commands.h"
 #include "options.h"
+#include "output/emit/emitters.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
-#include "pipefit/output/frameworks.h"
 #include "pipefit/output/plan_views.h"
-#include "plan_options.h"
+#include "plan/evaluate.h"
 
 namespace pipefit::app {
 
 Action define_plan(CLI::App& command) {
   struct Arguments {
     ModelOptions model;
-    PlanArguments plan;
     OutputOptions output;
   };
   const auto arguments = std::make_shared<Arguments>();
   add_model_options(command, arguments->model);
-  add_plan_options(command, arguments->plan);
+  add_plan_options(command, arguments->model.request);
   add_output_options(command, arguments->output);
   add_examples(command, {"plan model.onnx --dim batch=8 --dim sequence=512 --devices 4 --memory 24GB",
                          "plan model.onnx --dim sequence=512 --device l4 --devices 2 --maximize batch",
@@ -27,20 +26,19 @@ Action define_plan(CLI::App& command) {
                          "plan Llama-3.1-70B/ --devices 4 --device h100 --maximize cache --emit vllm",
                          "plan profile.pop --devices 4 -o plan.json"});
   return [arguments] {
-    auto& [model, plan, output] = *arguments;
-    static_cast<void>(to_plan_options(plan));  // A typing slip is reported before a long read.
-    const ModelSource source = open_model(model.path);
-    if (is_sweep(plan)) {
-      Problem problem;
-      const std::vector<Plan> plans = sweep_from(plan, source, model.read, model.layers, problem);
+    const Request& request = arguments->model.request;
+    const OutputOptions& output = arguments->output;
+    const ParsedModel model = parse_model(arguments->model.path);
+    if (!request.deployment.device_sweep.empty()) {
+      const auto [problem, plans] = evaluate_sweep(model, request);
       write_output(output, render_sweep(problem, plans, style_of(output)));
       return std::ranges::any_of(plans, &Plan::fits) ? kDone : kDoesNotFit;
     }
-    const PlanResult result = plan_from(plan, source, model.read, model.layers);
-    if (plan.emit.empty() || output.format != Format::table) {
+    const PlanResult result = evaluate(model, request);
+    if (request.deployment.emit.empty() || output.format != Format::table) {
       write_output(output, render_plan(result, style_of(output)));
     } else {  // Standard output is for a script to read, and the table for the person who runs it.
-      const std::string text = find_framework(plan.emit).emit(result.problem, result.plan);
+      const std::string text = emit_plan(find_emitter(request.deployment.emit), result.problem, result.plan);
       const std::string table = render_plan(result, {});
       for (const std::string_view line : split(table, '\n')) log_info(line);
       if (!result.plan.fits) log_warning("this plan does not fit");

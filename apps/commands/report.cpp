@@ -5,27 +5,25 @@
 #include "commands.h"
 #include "options.h"
 #include "pipefit/core/log.h"
-#include "plan_options.h"
+#include "plan/evaluate.h"
 
 namespace pipefit::app {
 
 Action define_report(CLI::App& command) {
   struct Arguments {
     ModelOptions model;
-    PlanArguments plan;
     OutputOptions output;
   };
   const auto arguments = std::make_shared<Arguments>();
   add_model_options(command, arguments->model);
-  add_plan_options(command, arguments->plan);
+  add_plan_options(command, arguments->model.request);
   add_file_option(command, arguments->output, "FILE.html");
   add_examples(command, {"report model.onnx --dim batch=8 --devices 4 --memory 24GB -o report.html",
                          "report xla_dump/ --devices 8 --training --micro-batches 16 -o report.html"});
   return [arguments] {
-    const auto& [model, plan, output] = *arguments;
-    refuse_overwriting(plan.plan_file, output.path);
-    static_cast<void>(to_plan_options(plan));  // A typing slip is reported before a long read.
-    const PlanResult result = plan_from(plan, open_model(model.path), model.read, model.layers);
+    const auto& [model, output] = *arguments;
+    refuse_overwriting(model.request.deployment.plan_file, output.path);
+    const PlanResult result = evaluate(parse_model(model.path), model.request);
     write_output(output, render_report(result));
     if (!result.plan.fits) log_warning("the plan does not fit: the report says why, and what would");
     return result.plan.fits ? kDone : kDoesNotFit;

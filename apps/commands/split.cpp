@@ -10,7 +10,6 @@ namespace {
 
 struct SplitCommand {
   ModelOptions model;
-  PlanArguments plan;
   std::string folder;
   OutputOptions output;
 };
@@ -37,8 +36,7 @@ Table written_stages_table(const PlanResult& planned, const std::vector<graph::W
 Action define_split(CLI::App& command) {
   auto split = std::make_shared<SplitCommand>();
   add_onnx_options(command, split->model);
-  add_layer_options(command, split->model.layers);
-  add_forward_plan_options(command, split->plan);
+  add_forward_plan_options(command, split->model.request);
   command.add_option("-o,--output", split->folder, "The folder for stage_K.onnx and manifest.json")
       ->type_name("DIR")
       ->required()
@@ -48,7 +46,7 @@ Action define_split(CLI::App& command) {
                          "split model.onnx --plan plan.json -o stages"});
   return [split] {
     const graph::Model model = load_onnx(split->model.path);
-    const PlanResult planned = plan_forward_pass(split->plan, split->model);
+    const PlanResult planned = plan_forward_pass(split->model);
     const auto written = graph::write_split(model, split_as_planned(model, planned), split->folder);
     write_output(split->output, render(written_stages_table(planned, written), style_of(split->output)));
     return planned.plan.fits ? kDone : kDoesNotFit;

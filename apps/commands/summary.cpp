@@ -1,9 +1,10 @@
 #include <memory>
 
+#include "backend/lower.h"
 #include "commands.h"
 #include "options.h"
+#include "output/profile/views.h"
 #include "pipefit/core/regex.h"
-#include "pipefit/output/profile_views.h"
 
 namespace pipefit::app {
 
@@ -25,9 +26,9 @@ Action define_summary(CLI::App& command) {
   return [arguments] {
     const auto& [model, output, top] = *arguments;
     // A summary has no layers, but a bad pattern in a shared config file should fail here as it does elsewhere.
-    if (!model.layers.regex.empty()) static_cast<void>(Regex(model.layers.regex));
-    const Profile profile = read_profile(model.path, model.read);
-    write_output(output, render_summary(profile, style_of(output), static_cast<std::size_t>(top)));
+    static_cast<void>(Regex(model.request.deployment.layer_regex));
+    const SizedModel sized = size_model(parse_model(model.path), model.request);
+    write_output(output, render_summary(stage_model_of(sized), style_of(output), static_cast<std::size_t>(top)));
     return kDone;
   };
 }

@@ -5,13 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "common.h"
+#include "backend/lower.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
 #include "pipefit/profile/saved.h"
 #include "pipefit/runtime/pipeline.h"
 #include "pipefit/runtime/stages.h"
+#include "running.h"
 
 namespace pipefit::app {
 namespace {
@@ -31,22 +32,21 @@ int measure_model(MeasureCommand& measure) {
   // Times hardly depend on values, so absent weights and inputs are always invented.
   const WeightSource weights{.folder = model.directory(), .random = true, .seed = runtime.seed};
   std::vector batches = divide_batch(model.graph(), read_inputs(model.graph(), runtime.inputs, true), 1);
-  take_dimensions(measure.model.read.dimensions, model, batches.front());
-  Profile profile = read_profile(measure.model.path, measure.model.read);
+  take_dimensions(measure.model.request.deployment.dimensions, model, batches.front());
+  SizedModel sized = size_model(parse_model(measure.model.path), measure.model.request);
+  Profile& profile = sized.profile;
   add_random_inputs(batches, model, profile.dimensions, runtime.seed);
 
   keep_freed_memory();
   const std::vector<double> seconds =
       measure_nodes(model, batches.front(), weights, runtime.stage_threads, measure.runs);
   set_measured_times(profile, seconds);
-  profile.notes.push_back(
-      fmt::format("times were measured in ONNX Runtime on a CPU, with {}", count_of(runtime.stage_threads, "thread")));
-  for (std::string& note : runtime_notes(model, profile.dimensions, std::vector<SessionOptions>(1))) {
-    profile.notes.push_back(std::move(note));
-  }
+  profile.coded_notes.push_back({"times_measured", {runtime.stage_threads}});
+  std::ranges::move(differences_from_plan(model, profile.dimensions, std::vector<SessionOptions>(1)),
+                    std::back_inserter(profile.coded_notes));
   Settings settings;
-  for (const auto& [name, value] : profile.dimensions) settings["--dim " + name] = std::to_string(value);
-  write_output(measure.output, encode_profile(profile, settings));
+  for (const auto& [name, value] : profile.dimensions) settings[dimension_setting(name)] = std::to_string(value);
+  write_output(measure.output, encode_profile(with_stored_traits(sized), settings));
   if (!runtime.trace.empty()) write_trace(runtime.trace, operation_timeline(profile));
   log_info(fmt::format("measured {}: {} in all", count_of(std::ssize(seconds), "operation"),
                        cell_text(cell::Quantity{std::reduce(seconds.begin(), seconds.end()), "s"})));

@@ -5,16 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "common.h"
 #include "pipefit/core/error.h"
 #include "pipefit/runtime/pipeline.h"
+#include "running.h"
 
 namespace pipefit::app {
 namespace {
 
 struct RunCommand {
   ModelOptions model;
-  PlanArguments plan;
   RuntimeArguments runtime;
   std::string output_folder;
   OutputOptions output;
@@ -24,31 +23,32 @@ struct RunCommand {
 constexpr int kDistinctRandomBatches = 16;
 
 int run_model(RunCommand& run) {
+  Deployment& deployment = run.model.request.deployment;
   refuse_overwriting(run.model.path, run.runtime.trace);
   const graph::Model model = load_onnx(run.model.path);
   PipelineOptions options{.weights = weight_source(run.runtime, model),
-                          .micro_batches = std::max(with_saved_options(run.plan).micro_batches, 1),
+                          .micro_batches = std::max(with_saved_options(run.model.request).deployment.micro_batches, 1),
                           .output_folder = run.output_folder};
   const NamedTensors given = read_inputs(model.graph(), run.runtime.inputs, run.runtime.random_inputs);
   std::vector<NamedTensors> batches(std::min(options.micro_batches, kDistinctRandomBatches));
   if (!given.empty()) {
     batches = divide_batch(model.graph(), given, options.micro_batches);
     options.micro_batches = static_cast<int>(batches.size());
-    if (dimensions_of(model.graph(), batches.front()).contains(run.plan.maximize)) {
-      throw Error(fmt::format("the inputs fix {}, so it cannot be maximised", run.plan.maximize),
+    if (dimensions_of(model.graph(), batches.front()).contains(deployment.maximize)) {
+      throw Error(fmt::format("the inputs fix {}, so it cannot be maximised", deployment.maximize),
                   "use --random-inputs in place of --input");
     }
-    take_dimensions(run.model.read.dimensions, model, batches.front());
+    take_dimensions(deployment.dimensions, model, batches.front());
   }
 
-  default_to_ranks(run.plan);
-  run.plan.micro_batches = options.micro_batches;
-  const PlanResult planned = plan_forward_pass(run.plan, run.model);
+  default_to_ranks(deployment);
+  deployment.micro_batches = options.micro_batches;
+  const PlanResult planned = plan_forward_pass(run.model);
   options.sessions = session_options(run.runtime, planned.plan);
   options.limits = memory_limits(run.runtime, planned.plan);
   const Dimensions& dimensions = planned.problem.profile.dimensions;
   add_random_inputs(batches, model, dimensions, run.runtime.seed);
-  const std::vector<std::string> notes = runtime_notes(model, dimensions, options.sessions);
+  const std::vector<std::string> notes = in_words({}, differences_from_plan(model, dimensions, options.sessions));
 
   keep_freed_memory();
   std::optional<RunReport> report = run_pipeline(split_as_planned(model, planned), batches, options);
@@ -61,8 +61,7 @@ int run_model(RunCommand& run) {
 Action define_run(CLI::App& command) {
   auto run = std::make_shared<RunCommand>();
   add_onnx_options(command, run->model);
-  add_layer_options(command, run->model.layers);
-  add_forward_plan_options(command, run->plan);
+  add_forward_plan_options(command, run->model.request);
   add_runtime_options(command, run->runtime);
   command.add_option("--output-dir", run->output_folder, "Write NAME.npy here for each output of the model")
       ->type_name("DIR")

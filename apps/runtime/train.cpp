@@ -11,7 +11,6 @@
 #include <string>
 #include <vector>
 
-#include "common.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/log.h"
@@ -19,15 +18,17 @@
 #include "pipefit/runtime/npy.h"
 #include "pipefit/runtime/pipeline.h"
 #include "pipefit/runtime/stages.h"
+#include "running.h"
 #include "train_options.h"
 
 namespace pipefit::app {
 namespace {
 
 graph::TrainingSetup training_setup(const TrainCommand& command) {
-  const PlanArguments request = with_saved_options(command.plan);
-  graph::TrainingSetup setup{.output = command.loss_on, .added = added_losses(command), .freeze = request.freeze};
-  if (!request.loss.empty()) setup.loss = graph::parse_loss(request.loss);
+  const Request request = with_saved_options(command.model.request);
+  graph::TrainingSetup setup{
+      .output = command.loss_on, .added = added_losses(command), .freeze = request.use(&Deployment::freeze)};
+  if (const std::string& loss = request.use(&Deployment::loss); !loss.empty()) setup.loss = graph::parse_loss(loss);
   return setup;
 }
 
@@ -37,15 +38,17 @@ TrainingData read_training_data(const TrainCommand& command, const graph::Model&
   TrainingData data{.inputs = read_inputs(model.graph(), runtime.inputs, true), .batch_size = command.batch_size};
   if (!command.target.empty()) data.target = read_npy(command.target);
   if (runtime.random_inputs)
-    add_random_data(data, model, command.model.read.dimensions, setup, std::max(micro_batches, 1), runtime.seed);
+    add_random_data(data, model, command.model.request.deployment.dimensions, setup, std::max(micro_batches, 1),
+                    runtime.seed);
   return data;
 }
 
 /// A typed count wins, then the model's fixed batch, then a saved plan's count.
 int choose_micro_batches(const TrainCommand& command, const graph::Model& model, const TrainingData& data,
                          int planned) {
-  const int wanted =
-      command.plan.micro_batches > 0 ? planned : fixed_micro_batches(model, data).value_or(std::max(planned, 1));
+  const int wanted = command.model.request.deployment.micro_batches > 0
+                         ? planned
+                         : fixed_micro_batches(model, data).value_or(std::max(planned, 1));
   const std::int64_t samples = batch_size_of(model, data);
   if (wanted <= samples) return wanted;
   log_warning(fmt::format("the batch has {}, so there are {} micro-batches, not {}", count_of(samples, "sample"),
@@ -104,15 +107,15 @@ void write_inspection(const TrainCommand& command, const TrainingJob& job, const
 
 int train_model(TrainCommand& command) {
   const Rank rank = launched_rank().value_or(Rank{});
-  PlanArguments& arguments = command.plan;
-  arguments.training = true;
-  default_to_ranks(arguments);
+  Deployment& deployment = command.model.request.deployment;
+  deployment.training = true;
+  default_to_ranks(deployment);
   check_train_options(command, rank.index == 0);
   const graph::Model model = load_onnx(command.model.path);
   const graph::TrainingSetup setup = training_setup(command);
-  const int asked = with_saved_options(arguments).micro_batches;
+  const int asked = with_saved_options(command.model.request).deployment.micro_batches;
   const TrainingData data = read_training_data(command, model, setup, asked);
-  arguments.micro_batches = choose_micro_batches(command, model, data, asked);
+  deployment.micro_batches = choose_micro_batches(command, model, data, asked);
   std::optional<TrainingJob> inspection;
   if (!command.fetch.empty() || !command.graph_files.empty())
     inspection = prepare_inspection(command, model, data, setup);
@@ -127,11 +130,12 @@ int train_model(TrainCommand& command) {
     return kDone;
   }
 
-  const TrainingJob job = prepare_training(model, data, setup, arguments.micro_batches);
-  take_dimensions(command.model.read.dimensions, model, job.batches.front().front().inputs);
+  const TrainingJob job = prepare_training(model, data, setup, deployment.micro_batches);
+  command.model.request.use(&Deployment::dimensions);
+  take_dimensions(deployment.dimensions, model, job.batches.front().front().inputs);
   const bool on_cpu = std::ranges::all_of(command.runtime.providers, is_cpu_provider);
-  const ModelSource source = [&](const ReadOptions& /*sized_by_the_data*/) { return profile_of(job, on_cpu); };
-  const PlanResult planned = plan_from(arguments, source, command.model.read, command.model.layers, false);
+  const ParsedModel sized_by_the_data{std::make_shared<const SizedModel>(size_job(job, on_cpu))};
+  const PlanResult planned = evaluate(sized_by_the_data, command.model.request, false);
   if (rank.index == 0) {
     list_weights(job);
     for (const std::string& warning : job.warnings) log_warning(warning);
@@ -146,9 +150,10 @@ int train_model(TrainCommand& command) {
   keep_freed_memory();
   std::optional<TrainResult> result = train(job, planned, options);
   if (!result) return kDone;
-  for (std::string& note : runtime_notes(job.graphs.front().shaped.model(), {}, options.sessions)) {
+  for (const Note& note : differences_from_plan(job.graphs.front().shaped.model(), {}, options.sessions)) {
     // Training computes on 16-bit floats between casts of its own, and predicts them.
-    if (!on_cpu || note.find("float16") == std::string::npos) result->report.notes.push_back(std::move(note));
+    if (!on_cpu || (note.code != "cpu_widens_float16" && note.code != "cpu_lacks_bfloat16"))
+      result->report.notes.push_back(in_words(note));
   }
   if (!command.model_file.empty()) save_model(model.proto(), result->weights, options.weights, command.model_file);
   const int code = finish_run(std::move(result->report), planned, command.runtime, command.output);

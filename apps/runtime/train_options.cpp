@@ -90,8 +90,8 @@ std::vector<std::string> result_files(const TrainCommand& train) {
 void add_train_options(CLI::App& command, TrainCommand& train) {
   train.output_folder = ".";
   add_onnx_options(command, train.model);
-  add_layer_options(command, train.model.layers);
-  add_plan_options(command, train.plan);
+  add_option(command, train.model.request, "layer-regex");
+  add_plan_options(command, train.model.request);
   add_runtime_options(command, train.runtime);
   add_step_options(command, train);
   add_result_options(command, train);
@@ -102,15 +102,15 @@ void check_train_options(const TrainCommand& train, bool writes) {
   if (train.options.steps > 0 && !train.has_learning_rate)
     throw Error("train needs a learning rate", "add --lr, such as --lr 0.001");
   for (const auto& [name, owner] : train.settings) {
-    if (owner == to_plan_options(with_saved_options(train.plan)).training->optimizer) continue;
+    if (owner == with_saved_options(train.model.request).plan_options().training->optimizer) continue;
     throw Error(name + " is not a setting of this optimiser",
                 owner == Optimizer::adam ? "use --optimizer adam" : "use --optimizer momentum");
   }
-  if (!train.plan.maximize.empty()) {
+  if (!train.model.request.deployment.maximize.empty()) {
     throw Error("train takes its sizes from its inputs, so it cannot --maximize",
                 "find the size with pipefit plan --training");
   }
-  std::vector<std::string> sources{train.model.path, train.target, train.plan.plan_file};
+  std::vector<std::string> sources{train.model.path, train.target, train.model.request.deployment.plan_file};
   for (const std::string& input : train.runtime.inputs) sources.push_back(input.substr(input.find('=') + 1));
   std::set<std::filesystem::path> written;
   std::error_code problem;

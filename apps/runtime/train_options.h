@@ -6,15 +6,14 @@
 #include <string>
 #include <vector>
 
-#include "common.h"
 #include "pipefit/runtime/train.h"
+#include "running.h"
 
 namespace pipefit::app {
 
 /// The arguments of `pipefit train`.
 struct TrainCommand {
   ModelOptions model;
-  PlanArguments plan;
   RuntimeArguments runtime;
   OutputOptions output;
   TrainOptions options;

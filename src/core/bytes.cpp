@@ -5,7 +5,7 @@
 #include <array>
 #include <cmath>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/core/text.h"
 
 namespace pipefit {
@@ -41,9 +41,7 @@ std::string format_scaled(Bytes bytes, bool upwards) {
 
 }  // namespace
 
-void throw_size_overflow() {
-  throw Error("a size overflows 64 bits", "check the model's dimensions and the values given with --dim");
-}
+void throw_size_overflow() { throw failure("size_overflow"); }
 
 Bytes parse_size(std::string_view text) {
   const std::string lower = to_lower(trim(text));

@@ -54,9 +54,9 @@ bool is_inert(const Operation& operation) {
 
 }  // namespace
 
-ForwardGraph::ForwardGraph(const Profile& profile) : profile_(&profile), flow_(profile) {
+ForwardGraph::ForwardGraph(const Profile& profile, bool marks_inputs) : profile_(&profile), flow_(profile) {
   link();
-  classify();
+  classify(marks_inputs);
   measure_widths();
 }
 
@@ -129,14 +129,13 @@ WeightUse ForwardGraph::gather_weights(OperationId id, Bytes large) const {
   return use;
 }
 
-void ForwardGraph::classify() {
+void ForwardGraph::classify(bool marks_inputs) {
   const auto& operations = profile_->operations;
   const Bytes large = large_weight_size(*profile_);
   // A placement workload has no inputs: its source nodes stand for them.
   bool has_inputs = false;
   for (const OperationId id : operations.ids()) has_inputs = has_inputs || reads_input(id);
-  // Nor can Poplar's be told: the first operation that uses one seems to make it.
-  has_inputs = has_inputs && profile_->allocation != Allocation::fixed;
+  has_inputs = has_inputs && marks_inputs;
 
   kinds_.assign(operations.size(), Kind::flowing);
   weights_.resize(operations.size());

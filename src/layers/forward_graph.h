@@ -33,7 +33,7 @@ struct Width {
 /// A profile's operations as a graph whose edges all run forwards in the schedule.
 class ForwardGraph {
  public:
-  explicit ForwardGraph(const Profile& profile);
+  ForwardGraph(const Profile& profile, bool marks_inputs);
 
   [[nodiscard]] const Profile& profile() const { return *profile_; }
   [[nodiscard]] const DataFlow& flow() const { return flow_; }
@@ -67,7 +67,7 @@ class ForwardGraph {
   [[nodiscard]] WeightUse gather_weights(OperationId id, Bytes large) const;
   [[nodiscard]] IdVector<OperationId, bool> find_main_path() const;
   void link();
-  void classify();
+  void classify(bool marks_inputs);
   void count_residual_inputs();
   void measure_widths();
 

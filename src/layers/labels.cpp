@@ -9,9 +9,9 @@
 #include <unordered_set>
 #include <utility>
 
+#include "core/failure.h"
 #include "layers/blocks.h"
 #include "layers/narrow_points.h"
-#include "pipefit/core/error.h"
 #include "pipefit/core/regex.h"
 #include "pipefit/core/text.h"
 
@@ -322,14 +322,12 @@ bool names_are_too_sparse(const ForwardGraph& graph, const Labels& labels) {
 }
 
 /// A reader that knows the blocks makes each one operation, and names their type.
-std::vector<ScopeId> stated_blocks(const Profile& profile, const Labels& labels) {
+std::vector<ScopeId> stated_blocks(const Profile& profile, const Labels& labels, std::string_view block_type) {
   std::vector<ScopeId> scopes;
-  const auto type = profile.attributes.find("block_type");
-  if (type == profile.attributes.end()) return scopes;
+  if (block_type.empty()) return scopes;
   for (const OperationId id : profile.operations.ids()) {
     const Operation& operation = profile.operations[id];
-    if (operation.type == type->second && operation.phase == Phase::forward &&
-        labels.scope_of[id] != ScopeTree::kRoot) {
+    if (operation.type == block_type && operation.phase == Phase::forward && labels.scope_of[id] != ScopeTree::kRoot) {
       scopes.push_back(labels.scope_of[id]);
     }
   }
@@ -338,9 +336,9 @@ std::vector<ScopeId> stated_blocks(const Profile& profile, const Labels& labels)
 
 }  // namespace
 
-Labels label_by_names(const ForwardGraph& graph) {
+Labels label_by_names(const ForwardGraph& graph, std::string_view block_type) {
   Labels labels = read_scopes(graph);
-  if (const std::vector<ScopeId> stated = stated_blocks(graph.profile(), labels); !stated.empty()) {
+  if (const std::vector<ScopeId> stated = stated_blocks(graph.profile(), labels, block_type); !stated.empty()) {
     adopt_blocks(labels, stated);
     return labels;
   }
@@ -373,15 +371,12 @@ Labels label_by_regex(const ForwardGraph& graph, const std::string& pattern) {
     }
   }
   if (std::ranges::none_of(graph.flowing(), [&](OperationId id) { return matches[id].has_value(); })) {
-    throw Error(
-        fmt::format("--layer-regex '{}' matches no operation or weight of {}", printable(pattern), profile.name),
-        "see the names with `pipefit ops`, or leave the option out to have the layers found");
+    throw failure("layer_regex_matches_nothing", {printable(pattern), profile.name});
   }
 
   Labels labels = read_scopes(graph);
   const bool by_front = names_collide(graph, matches);
-  if (by_front)
-    labels.notes.emplace_back("--layer-regex gives one name to blocks of different stacks: they stay apart");
+  if (by_front) labels.notes.push_back({"layer_regex_joins_stacks"});
   std::unordered_map<std::string, BlockId> by_name;
   for (const OperationId id : profile.operations.ids()) {
     if (!matches[id]) continue;

@@ -46,11 +46,11 @@ struct Labels {
   IdVector<BlockId, Block> blocks;
   IdVector<OperationId, BlockId> block_of;  ///< Not valid outside the blocks.
   IdVector<OperationId, Reason> reason;     ///< For the operations in a block.
-  std::vector<std::string> notes;
+  std::vector<Note> notes;
 };
 
 /// From scopes, or else from weight names. A model with neither gets no blocks.
-Labels label_by_names(const ForwardGraph& graph);
+Labels label_by_names(const ForwardGraph& graph, std::string_view block_type);
 
 /// The first group of `pattern`, or all of its groups, or the whole match, names an operation's block.
 Labels label_by_regex(const ForwardGraph& graph, const std::string& pattern);

@@ -7,12 +7,12 @@
 #include <system_error>
 #include <utility>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/log.h"
 #include "pipefit/popliner/analysis.h"
 #include "pipefit/profile/saved.h"
-#include "pipefit/read/poplar.h"
+#include "read/parsed_model.h"
 
 namespace pipefit::popliner {
 namespace {
@@ -23,28 +23,24 @@ bool is_pickle(std::string_view bytes) {
 }
 
 Profile load_saved(const Arguments& arguments) {
-  if (!arguments.save_to_file.empty())
-    throw Error("--save-to-file cannot go with --load-from-file", "drop one of them");
-  if (!arguments.debug.empty()) throw Error("--load-from-file takes no debug.cbor", "give only the saved file");
+  if (!arguments.save_to_file.empty()) throw failure("popliner_save_and_load");
+  if (!arguments.debug.empty()) throw failure("popliner_load_with_debug");
   if (is_pickle(MappedFile(arguments.profile).bytes())) {
-    throw Error(
-        arguments.profile + " is a Python pickle, which only PopLiner can load, and loading one can run any code",
-        "save it anew: pipefit popliner profile.pop debug.cbor --save-to-file FILE");
+    throw failure("popliner_pickle", {arguments.profile});
   }
   return load_profile(arguments.profile);
 }
 
 Profile load_report(const Arguments& arguments) {
   if (arguments.debug.empty()) {
-    throw Error("no path to debug.cbor was given",
-                "give it after profile.pop, or add --load-from-file for a saved file");
+    throw failure("popliner_needs_debug");
   }
   for (const std::string* input : {&arguments.profile, &arguments.debug}) {
     if (std::error_code ignored; std::filesystem::equivalent(*input, arguments.save_to_file, ignored)) {
-      throw Error(fmt::format("--save-to-file would overwrite {}", *input), "choose another name");
+      throw failure("popliner_overwrites_input", {*input});
     }
   }
-  return read_poplar(arguments.profile, arguments.debug);
+  return with_stored_traits(parse_poplar(arguments.profile, arguments.debug));
 }
 
 void log_solution(const OperationList& list, const Solution& solution, std::int64_t devices) {

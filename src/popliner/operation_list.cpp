@@ -13,6 +13,7 @@
 #include "pipefit/core/log.h"
 #include "pipefit/core/regex.h"
 #include "pipefit/read/poplar.h"
+#include "read/parsed_model.h"
 
 namespace pipefit::popliner {
 namespace {
@@ -69,7 +70,7 @@ class Deducer {
     const std::size_t found = considered_ - without_layer_;
     const std::string share = fmt::format("{} of {} operations are in a layer", found, considered_);
     if (2 * found < considered_) {
-      log_warning(share + ": see their names with --operation-breakdown, and fit --layer-name-regex to them");
+      log_warning(in_words({"popliner_few_in_layers", {share}}));
     } else {
       log_info(share);
     }
@@ -121,14 +122,12 @@ std::vector<LayerName> order_layers(const std::vector<Deduction>& deductions, La
 }  // namespace
 
 OperationList deduce_layers(const Profile& profile, const LayerRules& rules) {
-  if (profile.format != "poplar") {
+  const ModelTraits traits = stored_traits(profile);
+  if (traits.names != ScopeNames::debug_names) {
     throw Error(fmt::format("{} is not a Poplar profile: its format is {}", profile.name, profile.format),
                 "use pipefit plan, which takes every format");
   }
-  if (const auto cause = profile.attributes.find("no_layers"); cause != profile.attributes.end()) {
-    const auto remedy = profile.attributes.find("no_layers_remedy");
-    throw Error(cause->second, remedy == profile.attributes.end() ? "" : remedy->second);
-  }
+  if (traits.no_layers) throw Error(*traits.no_layers);
   Deducer deducer(rules);
   std::vector<Deduction> deductions(profile.operations.size());
   for (std::size_t index = deductions.size(); index-- > 0;) {

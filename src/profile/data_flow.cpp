@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "pipefit/core/error.h"
+#include "profile/live_ranges.h"
 
 namespace pipefit {
 namespace {
@@ -61,10 +62,9 @@ DataFlow::DataFlow(const Profile& profile)
                         [&](VariableId variable, OperationId id) { consumers_[next[variable.index()]++] = id; });
 }
 
-void derive_liveness(Profile& profile) {
+void set_live_ranges(Profile& profile, bool copies_results) {
   for (Variable& variable : profile.variables) {
-    // A runtime that allocates on demand copies a view out when it is a result.
-    if (profile.allocation == Allocation::on_demand && variable.is_result && variable.storage.valid() &&
+    if (copies_results && variable.is_result && variable.storage.valid() &&
         profile.variables[variable.storage].role != Role::cache) {
       variable.storage = {};
     }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <tuple>
 
+#include "profile/events.h"
 #include "profile/tile_loop.h"
 
 namespace pipefit {
@@ -14,12 +14,6 @@ struct LiveSpell {
   VariableId variable;
   std::uint32_t begin = 0;
   std::uint32_t end = 0;
-};
-
-struct LiveChange {
-  std::uint32_t position = 0;
-  bool birth = false;
-  VariableId variable;
 };
 
 std::vector<LiveSpell> spells_within(const Profile& profile, std::span<const VariableId> variables,
@@ -49,17 +43,10 @@ std::vector<LiveSpell> spells_within(const Profile& profile, std::span<const Var
   return spells;
 }
 
-/// In order of position, deaths first, so that no total on the way exceeds that of a step. It ends at the last birth.
-std::vector<LiveChange> changes_of(std::span<const LiveSpell> spells) {
-  std::vector<LiveChange> changes;
-  changes.reserve(2 * spells.size());
-  for (const LiveSpell& spell : spells) {
-    changes.push_back({spell.begin, true, spell.variable});
-    changes.push_back({spell.end, false, spell.variable});
-  }
-  std::ranges::sort(changes, {}, [](const LiveChange& change) { return std::tuple(change.position, change.birth); });
-  while (!changes.empty() && !changes.back().birth) changes.pop_back();
-  return changes;
+EventStream events_of(const Profile& profile, std::span<const LiveSpell> spells) {
+  EventStream events;
+  for (const auto& [id, begin, end] : spells) events.hold({begin, end}, profile.variables[id].bytes, id.index());
+  return events;
 }
 
 template <typename Visit>
@@ -108,17 +95,20 @@ void accumulate_variable(const Profile& profile, VariableId variable, std::span<
 void raise_to_peak(const Profile& profile, std::span<const VariableId> variables, std::span<const StepRange> steps,
                    std::span<Bytes> peak) {
   std::vector<Bytes> live(peak.size());
-  for (const LiveChange& change : changes_of(spells_within(profile, variables, steps))) {
-    const TileSpan span = profile.variables[change.variable].tiles;
-    if (!change.birth) {
-      accumulate_variable(profile, change.variable, live, -1);
-    } else if (profile.target.tiles > 1 && span.first_tile == TileSpan::kDense) {
-      add_row_and_raise(profile.tile_pool.amounts.data() + span.first_amount, span.size, live.data(), peak.data());
-    } else {
-      for_each_tile_of(profile, change.variable,
-                       [&](TileIndex tile, Bytes bytes) { peak[tile] = std::max(peak[tile], live[tile] += bytes); });
-    }
-  }
+  events_of(profile, spells_within(profile, variables, steps))
+      .sweep([&](const MemoryEvent& event, Bytes /*all_tiles*/) {
+        const VariableId id(event.buffer);
+        const TileSpan span = profile.variables[id].tiles;
+        if (!event.allocates) {
+          accumulate_variable(profile, id, live, -1);
+        } else if (profile.target.tiles > 1 && span.first_tile == TileSpan::kDense) {
+          add_row_and_raise(profile.tile_pool.amounts.data() + span.first_amount, span.size, live.data(), peak.data());
+        } else {
+          for_each_tile_of(profile, id, [&](TileIndex tile, Bytes bytes) {
+            peak[tile] = std::max(peak[tile], live[tile] += bytes);
+          });
+        }
+      });
 }
 
 BytesByRole roles_at_peak(const Profile& profile, std::span<const VariableId> variables,
@@ -127,17 +117,18 @@ BytesByRole roles_at_peak(const Profile& profile, std::span<const VariableId> va
   std::vector<Bytes> live(profile.target.tiles);
   std::vector<Bytes> peak(profile.target.tiles);
   std::vector<std::uint32_t> peak_position(profile.target.tiles);
-  for (const LiveChange& change : changes_of(spells)) {
-    if (!change.birth) {
-      accumulate_variable(profile, change.variable, live, -1);
-      continue;
+  events_of(profile, spells).sweep([&](const MemoryEvent& event, Bytes /*all_tiles*/) {
+    const VariableId id(event.buffer);
+    if (!event.allocates) {
+      accumulate_variable(profile, id, live, -1);
+      return;
     }
-    for_each_tile_of(profile, change.variable, [&](TileIndex tile, Bytes bytes) {
+    for_each_tile_of(profile, id, [&](TileIndex tile, Bytes bytes) {
       live[tile] += bytes;
-      peak_position[tile] = live[tile] > peak[tile] ? change.position : peak_position[tile];
+      peak_position[tile] = live[tile] > peak[tile] ? event.step : peak_position[tile];
       peak[tile] = std::max(peak[tile], live[tile]);
     });
-  }
+  });
   BytesByRole roles;
   for (const LiveSpell& spell : spells) {
     Bytes at_peaks = 0;

@@ -1,13 +1,11 @@
-#include "pipefit/read/read.h"
-
 #include <array>
 #include <optional>
 #include <system_error>
 #include <utility>
 
 #include "pipefit/core/file.h"
+#include "pipefit/profile/saved.h"
 #include "read/input/diagnose.h"
-#include "read/input/snapshot.h"
 #include "read/input/unpack.h"
 #include "read/readers.h"
 
@@ -18,16 +16,20 @@ constexpr std::size_t kHeadBytes = 65536;
 
 struct Reader {
   bool (*recognises)(const Input&);
-  ModelSource (*open)(const Input&);
+  ParsedModel (*open)(const Input&);
 };
+
+bool is_saved(const Input& input) { return is_saved_profile(input.head); }
+
+ParsedModel open_saved(const Input& input) { return {std::make_shared<const MappedFile>(input.path)}; }
 
 // The first that recognises an input reads it. ONNX has no signature, so it comes last.
 constexpr std::array kReaders = {
-    Reader{is_snapshot, open_snapshot},     Reader{is_poplar, open_poplar}, Reader{is_placement, open_placement},
+    Reader{is_saved, open_saved},           Reader{is_poplar, open_poplar}, Reader{is_placement, open_placement},
     Reader{is_checkpoint, open_checkpoint}, Reader{is_xla, open_xla},       Reader{is_onnx, open_onnx},
 };
 
-ModelSource open_plain(const std::filesystem::path& path, const std::string& name) {
+ParsedModel open_plain(const std::filesystem::path& path, const std::string& name) {
   std::error_code ignored;
   Input input{.path = path, .name = name, .is_directory = std::filesystem::is_directory(path, ignored)};
   std::optional<MappedFile> file;
@@ -52,14 +54,13 @@ Unpacked unpack_if_needed(const std::filesystem::path& path, const std::string& 
 
 }  // namespace
 
-ModelSource open_model(const std::filesystem::path& path) {
+ParsedModel parse_model(const std::filesystem::path& path) {
   const std::string name = path == "-" ? "stdin" : path.string();
   Unpacked unpacked = unpack_if_needed(path, name);
-  if (unpacked.path.empty()) return open_plain(path, name);
-  ModelSource source = open_plain(unpacked.path, name);
-  return [files = std::move(unpacked.owner), source = std::move(source)](const ReadOptions& options) {
-    return source(options);
-  };
+  ParsedModel model = open_plain(unpacked.path.empty() ? path : unpacked.path, name);
+  model.name = name;
+  model.unpacked_files = std::move(unpacked.owner);
+  return model;
 }
 
 }  // namespace pipefit

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "pipefit/read/read.h"
+#include "read/parsed_model.h"
 
 namespace pipefit {
 
@@ -19,18 +19,18 @@ struct Input {
 // Each format has a quick test of the content, and a function that parses the input.
 
 bool is_onnx(const Input& input);
-ModelSource open_onnx(const Input& input);
+ParsedModel open_onnx(const Input& input);
 
 bool is_poplar(const Input& input);
-ModelSource open_poplar(const Input& input);
+ParsedModel open_poplar(const Input& input);
 
 bool is_xla(const Input& input);
-ModelSource open_xla(const Input& input);
+ParsedModel open_xla(const Input& input);
 
 bool is_checkpoint(const Input& input);
-ModelSource open_checkpoint(const Input& input);
+ParsedModel open_checkpoint(const Input& input);
 
 bool is_placement(const Input& input);
-ModelSource open_placement(const Input& input);
+ParsedModel open_placement(const Input& input);
 
 }  // namespace pipefit

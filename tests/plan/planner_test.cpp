@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "pipefit/solve/validate.h"
-#include "solve/planner/largest_value.h"
+#include "plan/largest_value.h"
 #include "support/files.h"
 #include "support/random_models.h"
 

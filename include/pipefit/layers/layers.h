@@ -27,6 +27,7 @@ struct Layering {
   IdVector<OperationId, LayerId> layer_of;
   IdVector<OperationId, std::string> reason;  ///< Why it is in that layer, in a few words.
   std::vector<std::string> notes;
+  std::vector<Note> coded_notes;  ///< Those not yet in words. They follow `notes`.
 };
 
 struct LayerOptions {

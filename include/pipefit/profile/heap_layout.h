@@ -18,10 +18,7 @@ inline constexpr const char* kBreadthFirst = "breadth-first";
 /// Operation::touched has the inputs that the seam may be written over.
 inline constexpr std::string_view kSeamType = "fusion-part";
 
-inline bool is_seam(const Profile& profile, const DataFlow& flow, VariableId id) {
-  return profile.allocation == Allocation::heap && profile.variables[id].live.empty() && flow.producer(id).valid() &&
-         profile.operations[flow.producer(id)].type == kSeamType;
-}
+bool is_seam(const Profile& profile, const DataFlow& flow, VariableId id);
 
 /// Whether a stage that makes the variable may need no memory for it: it is a seam, or a cut lets a seam absorb it.
 bool may_be_fused_away(const Profile& profile, const DataFlow& flow, VariableId id);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <compare>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -10,6 +11,7 @@
 
 #include "pipefit/core/bytes.h"
 #include "pipefit/core/id.h"
+#include "pipefit/core/note.h"
 #include "pipefit/profile/tiles.h"
 
 namespace pipefit {
@@ -121,6 +123,18 @@ struct Program {
   bool operator==(const Program&) const = default;
 };
 
+enum class WorkKind : std::uint8_t { other, product };
+
+/// `batch` products of a `rows` x `depth` matrix with a `depth` x `columns` one.
+struct ProductSize {
+  std::int64_t batch = 0;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t depth = 0;
+  std::uint8_t bits = 0;  ///< Of an element of the second matrix.
+  auto operator<=>(const ProductSize&) const = default;
+};
+
 /// What an operation costs. Zero means unknown.
 struct Work {
   double flops = 0;
@@ -128,6 +142,8 @@ struct Work {
   double cycles = 0;
   double time = 0;       ///< Measured on a device, in Target::time_unit.
   double host_time = 0;  ///< Measured on a host CPU, for workloads that may use one.
+  WorkKind kind = WorkKind::other;
+  ProductSize product{};  ///< Of a WorkKind::product.
   bool operator==(const Work&) const = default;
 };
 
@@ -205,7 +221,8 @@ struct Profile {
 
   std::vector<std::string> unresolved;            ///< Tensors of unknown size. If any, every figure is a lower bound.
   std::vector<std::string> notes;                 ///< What a reader of the figures must know; printed with them.
-  std::map<std::string, std::string> attributes;  ///< Facts that only one format has, such as the architecture.
+  std::map<std::string, std::string> attributes;  ///< Describes the model, for people and for saved files.
+  std::vector<Note> coded_notes;                  ///< Those not yet in words. They follow `notes`.
 
   bool operator==(const Profile&) const = default;
 };

@@ -45,6 +45,7 @@ struct Plan {
   double bubble = 0;
   Origin time_origin = Origin::unavailable;
   std::vector<std::string> notes;
+  std::vector<Note> coded_notes;  ///< Those not yet in words. They follow `notes`.
 
   [[nodiscard]] double bottleneck() const {
     return objective == Objective::memory ? static_cast<double>(peak_memory) : slowest_time;

@@ -61,6 +61,8 @@ struct PlanResult {
   std::optional<int> devices_needed;            ///< If it does not fit: the fewest devices of this size that would.
   std::optional<Bytes> memory_needed;           ///< Likewise, the least --memory on this many devices.
   std::map<std::string, std::string> settings;  ///< The options that made it, as typed. A saved plan keeps them.
+  std::vector<std::string> unused_options;      ///< The names of those that were given and had no effect.
+  std::vector<Note> coded_advice;               ///< That not yet in words. It follows `advice`.
 };
 
 /// make_plan, with advice if it does not fit, and with the alternatives if `compare` is set.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -35,6 +36,8 @@ struct PlanOptions {
   double time_limit = 0;   ///< Seconds for a search that may be long; 0 for the default.
 };
 
+struct ProblemRules;
+
 /// A model ready to be split, with the rules of the framework that will run it.
 struct Problem {
   Profile profile;
@@ -44,6 +47,8 @@ struct Problem {
   /// The framework's own split into that many stages, if it has one: the baseline for the gain.
   std::function<std::optional<Split>(int stages)> default_split;
   std::vector<std::string> notes;
+  std::vector<Note> coded_notes;              ///< Those not yet in words. They follow `notes`.
+  std::shared_ptr<const ProblemRules> rules;  ///< Set by the back end that lowered it. Null takes the profile's own.
 };
 
 /// Makes the problem with some dimensions changed.

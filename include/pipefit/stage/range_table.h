@@ -8,8 +8,7 @@
 
 namespace pipefit {
 
-/// A run of layers as one stage. Exact for Allocation::on_demand, and for `fixed` with one micro-batch in flight;
-/// otherwise a lower bound on StageModel::memory.
+/// A run of layers as one stage. A lower bound on StageModel::memory; StageModel::bound_is_exact says if it is equal.
 struct RangeCost {
   Bytes memory = 0;  ///< On the fullest tile, with one micro-batch in flight.
   Bytes stash = 0;   ///< Added by each further one.

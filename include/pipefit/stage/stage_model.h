@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -8,6 +9,10 @@
 #include "pipefit/stage/memory_use.h"
 
 namespace pipefit {
+
+class Allocator;
+struct CostRules;
+class TimeModel;
 
 /// What crosses the boundary of a stage for one micro-batch, each tensor once.
 struct Traffic {
@@ -33,9 +38,16 @@ class StageModel {
  public:
   /// The profile must outlive the model.
   explicit StageModel(const Profile& profile);
+  StageModel(const Profile& profile, const CostRules& rules);
 
   [[nodiscard]] const Profile& profile() const { return *profile_; }
   [[nodiscard]] const DataFlow& flow() const { return flow_; }
+
+  [[nodiscard]] const CostRules& rules() const { return *rules_; }
+  [[nodiscard]] const Allocator& allocator() const { return *allocator_; }
+
+  /// Whether a RangeTable's figures are those of memory().
+  [[nodiscard]] bool bound_is_exact(int in_flight) const;
 
   [[nodiscard]] MemoryUse memory(std::span<const OperationId> operations, int in_flight = 1) const;
 
@@ -44,16 +56,16 @@ class StageModel {
 
   [[nodiscard]] Traffic traffic(std::span<const OperationId> operations) const;
 
-  /// Measured time if the profile has it, else cycles at the device's clock, else a roofline estimate.
+  /// Its measured time or that of a product of its size, else cycles at the device's clock, else a roofline estimate.
   [[nodiscard]] double operation_time(OperationId operation, const Device& device) const;
 
   /// Time for one micro-batch: the operations, plus the transfers in and out.
   [[nodiscard]] double time(std::span<const OperationId> operations, const Device& device) const;
 
-  [[nodiscard]] Origin time_origin() const { return time_origin_; }
+  [[nodiscard]] Origin time_origin() const;
 
-  /// Whether times come from the roofline, and so from the device's published figures.
-  [[nodiscard]] bool uses_roofline() const { return !measured_ && !counted_cycles_; }
+  /// Whether any times come from the roofline, and so from the device's published figures.
+  [[nodiscard]] bool uses_roofline() const;
 
   /// What each stage holds whatever its operations, on a one-tile device.
   [[nodiscard]] const MemoryUse& overhead() const { return overhead_; }
@@ -62,10 +74,9 @@ class StageModel {
   const Profile* profile_;
   DataFlow flow_;
   MemoryUse overhead_;
-  bool measured_ = false;
-  bool counted_cycles_ = false;
-  bool half_precision_ = false;
-  Origin time_origin_ = Origin::unavailable;
+  std::shared_ptr<const CostRules> rules_;
+  const Allocator* allocator_;
+  std::shared_ptr<const TimeModel> times_;
 };
 
 /// The floating-point width that most weight bytes have; 0 if most are integers or there are none.

@@ -7,10 +7,10 @@
 #include <set>
 #include <utility>
 
+#include "core/failure.h"
 #include "graph/autodiff/algebra.h"
 #include "graph/autodiff/passes.h"
 #include "graph/autodiff/rules.h"
-#include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
 #include "pipefit/graph/no_gradient_rule.h"
 
@@ -47,10 +47,8 @@ void require_rules(const Model& model, const std::string& loss, const NameSet& v
     first = &node;
   }
   if (first == nullptr) return;
-  throw NoGradientRule(
-      fmt::format("no gradient rule for {} in {} (first at {})",
-                  list_some(std::vector(types.begin(), types.end()), types.size()), model.name(), describe(*first)),
-      "freeze the weights before it with --freeze, or export it as simpler operators");
+  throw failure<NoGradientRule>("no_gradient_rule", {list_some(std::vector(types.begin(), types.end()), types.size()),
+                                                     model.name(), describe(*first)});
 }
 
 }  // namespace

@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "core/failure.h"
 #include "graph/autodiff/algebra.h"
 #include "graph/autodiff/passes.h"
-#include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
 
 namespace pipefit::graph::autodiff {
@@ -36,9 +36,7 @@ struct Comparison {
   std::string subject;  ///< Names the output in messages.
 
   [[noreturn]] void refuse(std::string_view needed) const {
-    throw Error(fmt::format("the target of a micro-batch is {}, but --loss {} on {} needs {}", to_string(target_type),
-                            name_of(kind), subject, needed),
-                "check --target and --loss; --loss-on NAME chooses another output");
+    throw failure("target_shape", {to_string(target_type), name_of(kind), subject, needed});
   }
 };
 
@@ -120,9 +118,7 @@ ShapedModel attach_loss(const ShapedModel& source, const std::optional<TensorTyp
                   loss.kind,
                   fmt::format("{} ({})", loss.output, to_string(type))};
   if (!is_floating(type.element) || (classifies && pair.dims.empty())) {
-    throw Error(
-        fmt::format("{}: --loss {} cannot be taken of {}", source.model().name(), name_of(loss.kind), pair.subject),
-        "choose a floating-point output with --loss-on NAME, or use --loss graph");
+    throw failure("loss_cannot_be_taken", {source.model().name(), name_of(loss.kind), pair.subject});
   }
   if (classifies)
     pair.target_type = TensorType::of(onnx::TensorProto::INT64, without_axis(pair.dims, pair.dims.size() - 1));
@@ -151,8 +147,7 @@ ShapedModel add_to_loss(const ShapedModel& source, std::span<const AddedLoss> te
   if (!editor.dims(loss.tensor).empty()) total = reduce("ReduceSum", total, {}, false);
   for (const auto& [tensor, weight] : terms) {
     if (!source.model().find(tensor) || !is_floating(editor.value(tensor).element)) {
-      throw Error(fmt::format("{} has no floating-point tensor called {}", source.model().name(), tensor),
-                  "give --add-loss one of its outputs");
+      throw failure("added_loss_not_found", {source.model().name(), tensor});
     }
     const Value term = cast(editor.value(tensor), total.element);
     total = total + (editor.dims(tensor).empty() ? term : reduce("ReduceMean", term, {}, false)) * weight;
@@ -184,7 +179,7 @@ std::string loss_output(const Model& model, const std::string& chosen) {
   if (model.outputs().empty()) throw Error(model.name() + " has no output to train on");
   if (chosen.empty()) return model.graph().output(0).name();
   if (!model.find(chosen)) {
-    throw Error(fmt::format("{} has no tensor called {}", model.name(), chosen), "give --loss-on one of its outputs");
+    throw failure("loss_output_not_found", {model.name(), chosen});
   }
   return chosen;
 }
@@ -199,8 +194,7 @@ std::string final_loss_marker(const Model& model) {
   std::vector<std::string> marked;
   for (const int node : autodiff::final_markers(model)) marked.push_back(model.node(node).output(0));
   if (marked.empty()) {
-    throw Error(fmt::format("Couldn't find a loss in graph {}", model.name()),
-                "wrap the loss in identity_loss (an IdentityLoss node), or use --loss mse, l1, nll or cross-entropy");
+    throw failure("no_loss", {model.name()});
   }
   if (marked.size() > 1) autodiff::refuse_several("Multiple independent losses found", model, marked);
   return marked.front();

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/failure.h"
 #include "graph/autodiff/algebra.h"
-#include "pipefit/core/error.h"
 #include "pipefit/graph/no_gradient_rule.h"
 
 namespace pipefit::graph::autodiff {
@@ -115,9 +115,8 @@ bool Site::owns(int input) const {
 }
 
 void Site::refuse(std::string_view variant) const {
-  throw NoGradientRule(fmt::format("no gradient rule for {} {}: {} in {}", node_.op_type(), variant, describe(node_),
-                                   editor_.model().name()),
-                       "freeze the weights before it with --freeze, or export it as simpler operators");
+  throw failure<NoGradientRule>("no_gradient_rule_for_form",
+                                {node_.op_type(), variant, describe(node_), editor_.model().name()});
 }
 
 /// A tensor converted from an 8-bit float or from a weight is converted again, not stashed.

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/failure.h"
 #include "graph/autodiff/backward.h"
 #include "graph/autodiff/passes.h"
-#include "pipefit/core/error.h"
 #include "pipefit/core/regex.h"
 #include "pipefit/graph/fp8.h"
 
@@ -46,8 +46,7 @@ Fetches sort_fetches(const ShapedModel& source, const std::vector<std::string>& 
     std::string tensor = is_gradient ? name.substr(kGradientPrefix.size()) : name;
     const auto id = source.model().find(tensor);
     if (!id) {
-      throw Error(fmt::format("cannot fetch {}: {} has no tensor called {}", name, source.model().name(), tensor),
-                  "--save-graph FILE.json lists the tensors");
+      throw failure("fetch_not_found", {name, source.model().name(), tensor});
     }
     if (is_gradient && !is_floating(source.shapes()[*id].element)) {
       throw Error(fmt::format("cannot fetch {}: {} is {}, which has no gradient", name, tensor,
@@ -105,9 +104,8 @@ TrainingGraph make_training_graph(const Model& model, const Shapes& shapes, cons
     parameters.push_back(backward.parameter(name, Parameter::Kind::weight));
   }
   if (parameters.empty() && requested.empty()) {
-    throw Error(fmt::format("{} has nothing to train: the loss depends on no floating initialiser that is not frozen",
-                            model.name()),
-                setup.freeze.empty() ? "export the weights as initialisers" : "narrow --freeze");
+    throw failure("nothing_to_train",
+                  {model.name(), setup.freeze.empty() ? Note{"export_initialisers"} : Note{"narrow_freeze"}});
   }
   for (const onnx::TensorProto& tensor : model.graph().initializer()) {
     if (!is_fp8_state(tensor) || !backward.reaches(tensor.name())) continue;

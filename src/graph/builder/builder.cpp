@@ -9,10 +9,10 @@
 #include <random>
 #include <utility>
 
+#include "core/failure.h"
+#include "core/task.h"
 #include "pipefit/core/bytes.h"
-#include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
-#include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
 
 namespace pipefit::graph {
@@ -50,9 +50,7 @@ void require_space(const std::filesystem::path& file, Bytes bytes) {
   std::error_code error;
   const auto space = std::filesystem::space(std::filesystem::absolute(file).parent_path(), error);
   if (!error && std::cmp_greater(bytes, space.available)) {
-    throw Error(fmt::format("{} needs {}, but only {} is free", file.string(), format_bytes(bytes),
-                            format_bytes(static_cast<Bytes>(space.available))),
-                "a model can be planned without its weights: add --no-weights");
+    throw failure("no_space_for_weights", {file.string(), bytes, static_cast<Bytes>(space.available)});
   }
 }
 
@@ -185,7 +183,7 @@ void Builder::save(const std::filesystem::path& file, bool with_weights) const {
   } else if (with_weights) {
     require_space(data_file, total);
     AtomicFile data(data_file);
-    Progress progress("writing weights", total);
+    const Task progress("writing weights", total);
     std::mt19937_64 engine(seed_);
     for (const PendingWeight& weight : weights_) {
       for (Bytes left = tensor_bytes(model.graph().initializer(weight.initializer)); left > 0;

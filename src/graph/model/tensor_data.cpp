@@ -15,7 +15,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/graph/nodes.h"
 
 namespace pipefit::graph {
@@ -47,8 +47,7 @@ std::span<const std::int64_t> dims_of(const Proto& tensor) {
 }
 
 [[noreturn]] void throw_too_large(std::span<const std::int64_t> dims) {
-  throw Error(fmt::format("the size of a tensor of shape [{}] overflows 64 bits", fmt::join(dims, ", ")),
-              "check the model's dimensions and each --dim");
+  throw failure("tensor_size_overflow", {fmt::to_string(fmt::join(dims, ", "))});
 }
 
 [[noreturn]] void throw_bad_data(const Proto& tensor, std::string_view problem) {
@@ -259,8 +258,7 @@ bool is_plain_number(ElementType type) {
 
 std::int64_t element_count(std::span<const std::int64_t> dims) {
   if (std::ranges::any_of(dims, [](std::int64_t size) { return size < 0; })) {
-    throw Error(fmt::format("the shape [{}] has a negative dimension", fmt::join(dims, ", ")),
-                "check the model's dimensions and each --dim");
+    throw failure("negative_axis", {fmt::to_string(fmt::join(dims, ", "))});
   }
   if (std::ranges::find(dims, 0) != dims.end()) return 0;
   std::int64_t count = 1;

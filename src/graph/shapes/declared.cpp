@@ -8,8 +8,8 @@
 #include <string_view>
 #include <utility>
 
+#include "core/failure.h"
 #include "graph/shapes/expression.h"
-#include "pipefit/core/error.h"
 
 namespace pipefit::graph {
 namespace {
@@ -45,7 +45,7 @@ std::string example_option(const std::string& name) {
   if (mentions("height") || mentions("width")) value = 224;
   const bool plain = std::ranges::all_of(
       name, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == ':' || c == '.'; });
-  return fmt::format("--dim {0}{1}={2}{0}", plain ? "" : "'", name, value);
+  return in_words({"dimension_option", {plain ? "" : "'", name, value}});
 }
 
 TensorType input_type(const Tensor& input, const Dimensions& dimensions) {
@@ -79,8 +79,7 @@ std::vector<std::string> dimension_names(const Model& model) {
 
 void require_dimensions(const Model& model, const Dimensions& dimensions, const InputShapes& input_shapes) {
   for (const auto& [name, size] : dimensions) {
-    if (size < 0)
-      throw Error(fmt::format("dimension {} cannot be negative ({})", name, size), "give --dim a size of 0 or more");
+    if (size < 0) throw failure("negative_dimension", {name, size});
   }
   std::vector<std::string> missing;
   for (const TensorId id : model.inputs()) {

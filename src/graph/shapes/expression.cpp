@@ -8,7 +8,7 @@
 #include <limits>
 #include <utility>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 
 namespace pipefit::graph {
 namespace {
@@ -149,8 +149,7 @@ Evaluation evaluate_dimension(std::string_view text, const Dimensions& values) {
     return {std::nullopt, is_hyphenated_name(text) ? std::vector{whole} : parser.names()};
   }
   if (std::isnan(*result) || *result < 0 || *result > kMaxExactSize) {
-    throw Error(fmt::format("dimension '{}' comes to {}, which is not a possible size", text, *result),
-                "check each --dim");
+    throw failure("impossible_dimension", {text, *result});
   }
   return {static_cast<std::int64_t>(*result), parser.names()};
 }

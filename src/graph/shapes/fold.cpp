@@ -42,12 +42,13 @@ std::vector<std::size_t> view_offsets(const Sizes& dims, const Sizes& strides, s
 
 /// Evaluates one output of a node whose inputs are all known, in 64-bit integers or in doubles.
 template <typename Number>
-class Folder {
+class ConstantFolder {
  public:
   using Numbers = std::vector<Number>;
   using Result = std::optional<Numbers>;
 
-  Folder(const NodeView& node, std::size_t output) : node_(node), output_(output), dims_(node.outputs[output].dims) {}
+  ConstantFolder(const NodeView& node, std::size_t output)
+      : node_(node), output_(output), dims_(node.outputs[output].dims) {}
 
   [[nodiscard]] Result run() const {
     const std::string_view type = node_.proto->op_type();
@@ -68,35 +69,35 @@ class Folder {
   using Maybe = std::optional<Number>;
   static constexpr bool kIntegers = std::is_integral_v<Number>;
 
-  static const std::unordered_map<std::string_view, Result (Folder::*)() const>& rearrangements() {
-    static const std::unordered_map<std::string_view, Result (Folder::*)() const> kRules{
-        {"Cast", &Folder::same},
-        {"CastLike", &Folder::same},
-        {"Flatten", &Folder::same},
-        {"Identity", &Folder::same},
-        {"Reshape", &Folder::same},
-        {"Squeeze", &Folder::same},
-        {"Unsqueeze", &Folder::same},
-        {"Clip", &Folder::clip},
-        {"Concat", &Folder::concat},
-        {"ConstantOfShape", &Folder::fill},
-        {"Expand", &Folder::expand},
-        {"CumSum", &Folder::running_sum},
-        {"NonZero", &Folder::non_zero},
-        {"Gather", &Folder::gather},
-        {"Mod", &Folder::modulo},
-        {"Range", &Folder::range},
-        {"ReduceMax", &Folder::reduce},
-        {"ReduceMin", &Folder::reduce},
-        {"ReduceProd", &Folder::reduce},
-        {"ReduceSum", &Folder::reduce},
-        {"ScatterElements", &Folder::scatter},
-        {"ScatterND", &Folder::scatter},
-        {"Slice", &Folder::slice},
-        {"Split", &Folder::split},
-        {"Tile", &Folder::tile},
-        {"Transpose", &Folder::transpose},
-        {"Where", &Folder::where},
+  static const std::unordered_map<std::string_view, Result (ConstantFolder::*)() const>& rearrangements() {
+    static const std::unordered_map<std::string_view, Result (ConstantFolder::*)() const> kRules{
+        {"Cast", &ConstantFolder::same},
+        {"CastLike", &ConstantFolder::same},
+        {"Flatten", &ConstantFolder::same},
+        {"Identity", &ConstantFolder::same},
+        {"Reshape", &ConstantFolder::same},
+        {"Squeeze", &ConstantFolder::same},
+        {"Unsqueeze", &ConstantFolder::same},
+        {"Clip", &ConstantFolder::clip},
+        {"Concat", &ConstantFolder::concat},
+        {"ConstantOfShape", &ConstantFolder::fill},
+        {"Expand", &ConstantFolder::expand},
+        {"CumSum", &ConstantFolder::running_sum},
+        {"NonZero", &ConstantFolder::non_zero},
+        {"Gather", &ConstantFolder::gather},
+        {"Mod", &ConstantFolder::modulo},
+        {"Range", &ConstantFolder::range},
+        {"ReduceMax", &ConstantFolder::reduce},
+        {"ReduceMin", &ConstantFolder::reduce},
+        {"ReduceProd", &ConstantFolder::reduce},
+        {"ReduceSum", &ConstantFolder::reduce},
+        {"ScatterElements", &ConstantFolder::scatter},
+        {"ScatterND", &ConstantFolder::scatter},
+        {"Slice", &ConstantFolder::slice},
+        {"Split", &ConstantFolder::split},
+        {"Tile", &ConstantFolder::tile},
+        {"Transpose", &ConstantFolder::transpose},
+        {"Where", &ConstantFolder::where},
     };
     return kRules;
   }
@@ -445,8 +446,8 @@ std::optional<onnx::TensorProto> fold_output(const NodeView& node, std::size_t o
     reals = reals || is_floating(node.input(i).element);
   }
   if (type.elements() == 0) return make_tensor("", type.element, type.dims, Sizes());
-  return reals ? encode_folded(Folder<double>(node, output).run(), type)
-               : encode_folded(Folder<std::int64_t>(node, output).run(), type);
+  return reals ? encode_folded(ConstantFolder<double>(node, output).run(), type)
+               : encode_folded(ConstantFolder<std::int64_t>(node, output).run(), type);
 }
 
 }  // namespace pipefit::graph

@@ -10,10 +10,10 @@
 #include <string>
 #include <utility>
 
+#include "core/failure.h"
 #include "graph/model/normalize.h"
 #include "graph/shapes/fold.h"
 #include "graph/shapes/rules.h"
-#include "pipefit/core/error.h"
 #include "pipefit/graph/nodes.h"
 
 namespace pipefit::graph {
@@ -80,10 +80,9 @@ Error node_error(const Model& model, const NodeView& node, std::string_view caus
   for (const Operand& input : node.inputs) {
     if (input.type != nullptr) inputs.push_back(to_string(*input.type));
   }
-  return Error(fmt::format("{} cannot run on {}: {}", describe(*node.proto),
-                           inputs.empty() ? "no inputs" : fmt::format("{}", fmt::join(inputs, ", ")), cause),
-               dimension_names(model).empty() ? "the model is not valid ONNX: export it again"
-                                              : "check that each --dim is one that the model supports");
+  return failure("node_cannot_run",
+                 {describe(*node.proto), inputs.empty() ? "no inputs" : fmt::format("{}", fmt::join(inputs, ", ")),
+                  cause, dimension_names(model).empty() ? Note{"export_again"} : Note{"check_dimensions"}});
 }
 
 Shapes infer_from_inputs(const Model& model, const Dimensions& dimensions, const InputShapes& input_shapes) {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 
 namespace pipefit::graph {
 namespace {
@@ -22,7 +22,7 @@ std::int64_t sum_over_items(const TensorType& sequence, Measure measure) {
   std::int64_t total = 0;
   for (const TensorType& item : sequence.items) {
     if (__builtin_add_overflow(total, (item.*measure)(), &total)) {
-      throw Error("the size of a sequence overflows 64 bits", "check the model's dimensions and each --dim");
+      throw failure("sequence_size_overflow");
     }
   }
   return total;

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/graph/nodes.h"
 
 namespace pipefit::graph {
@@ -68,8 +68,7 @@ class PartBuilder {
     } else if (const auto declared = declared_.find(name); declared != declared_.end()) {
       *result_.add_input() = *declared->second;
     } else {
-      throw Error(fmt::format("cannot cut the model at tensor '{}', whose type is unknown", name),
-                  "declare its type in the model's value_info, or cut elsewhere with --split");
+      throw failure("cut_type_unknown", {name});
     }
   }
 

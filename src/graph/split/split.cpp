@@ -7,7 +7,7 @@
 #include <set>
 #include <utility>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/graph/extract.h"
 #include "pipefit/graph/nodes.h"
 
@@ -88,10 +88,7 @@ class BoundaryTypes {
 };
 
 std::vector<int> stage_of_each_node(const Model& model, const std::vector<std::vector<int>>& stage_nodes) {
-  const auto mismatch = [&] {
-    return Error(fmt::format("the plan does not give each node of {} one stage", model.name()),
-                 "plan this model again, without --training");
-  };
+  const auto mismatch = [&] { return failure("plan_is_not_of_nodes", {model.name()}); };
   std::vector<int> stage_of(model.node_count(), -1);
   for (int stage = 0; stage < std::ssize(stage_nodes); ++stage) {
     for (const int node : stage_nodes[stage]) {

@@ -7,6 +7,7 @@
 #include <set>
 #include <system_error>
 
+#include "core/task.h"
 #include "pipefit/core/bytes.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
@@ -179,7 +180,7 @@ std::vector<WrittenStage> write_split(const Model& model, const ModelSplit& spli
   const bool replaces_split = fs::remove(folder / kManifestName, ignored);
   std::vector<WrittenStage> written;
   std::set<std::string> absent;
-  Progress progress("writing stages", std::ssize(split.stages));
+  const Task progress("writing stages", std::ssize(split.stages));
   for (std::size_t index = 0; index < split.stages.size(); ++index) {
     written.push_back(write_stage(split, index, folder, largest_embedded, absent));
     progress.advance();

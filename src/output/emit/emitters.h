@@ -1,17 +1,35 @@
 #pragma once
 
-#include "pipefit/output/frameworks.h"
+#include <span>
+#include <string>
+#include <string_view>
 
-namespace pipefit::emit {
+#include "pipefit/solve/plan.h"
 
-// Each is defined in the file of its name, and listed in frameworks.cpp.
-Framework accelerate();
-Framework layers_per_ipu();
-Framework llama_cpp();
-Framework megatron();
-Framework poptorch();
-Framework sglang();
-Framework torch();
-Framework vllm();
+namespace pipefit {
 
-}  // namespace pipefit::emit
+/// What one stage adds to a plan's text. The first has the header and the last the footer. The report joins the
+/// pieces of any split.
+using Piece = std::string(const Problem& problem, const Schedule& schedule, int stage, LayerId first, LayerId last);
+
+/// Prints plans in a framework's syntax. The problem must have been lowered by the back end that names it.
+struct Emitter {
+  std::string_view name;
+  Piece* piece;
+};
+
+std::span<const Emitter> emitters();
+const Emitter& find_emitter(std::string_view name);
+
+/// The plan's pieces, joined. It ends in a newline.
+std::string emit_plan(const Emitter& emitter, const Problem& problem, const Plan& plan);
+
+namespace emit {
+
+Piece layers_per_ipu_piece, llama_cpp_piece, megatron_piece, sglang_piece, vllm_piece;  // In block_counts.cpp.
+Piece accelerate_piece, poptorch_piece, torch_piece;                                    // In module_names.cpp.
+
+inline bool is_last(const Schedule& schedule, int stage) { return stage + 1 == schedule.stages(); }
+
+}  // namespace emit
+}  // namespace pipefit

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/nowide/utf/utf.hpp>
 #include <string>
 #include <vector>
 
@@ -14,27 +15,17 @@ namespace {
 constexpr std::size_t kColumnGap = 2;
 constexpr std::size_t kNarrowestName = 16;
 
-bool is_continuation(char byte) { return (static_cast<unsigned char>(byte) & 0xc0U) == 0x80; }
-
 bool is_plain_ascii(std::string_view text) {
   return std::ranges::all_of(text, [](char letter) { return letter >= ' ' && letter <= '~'; });
 }
 
-/// The length of the UTF-8 character that starts `text`; 0 if it is malformed or a control character.
+/// The length of the UTF-8 character that starts `text`; 0 if it is malformed, a control character, or reorders text.
 std::size_t visible_character_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text.front());
-  if (lead < 0x80) return lead >= ' ' && lead != 0x7f ? 1 : 0;
-  const std::size_t length = 2 + (lead >= 0xe0 ? 1 : 0) + (lead >= 0xf0 ? 1 : 0);
-  if (lead < 0xc2 || lead > 0xf4 || text.size() < length) return 0;
-  std::uint32_t code = lead & (0x7fU >> length);
-  for (const char byte : text.substr(1, length - 1)) {
-    if (!is_continuation(byte)) return 0;
-    code = (code << 6U) | (static_cast<unsigned char>(byte) & 0x3fU);
-  }
-  constexpr std::array<std::uint32_t, 3> kLowest = {0xa0, 0x800, 0x10000};
+  const auto* end = text.begin();
+  const std::uint32_t code = boost::nowide::utf::utf_traits<char>::decode(end, text.end());
+  const bool is_control = code < 0x20 || (code >= 0x7f && code < 0xa0);
   const bool reorders_text = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  const bool is_character = code >= kLowest.at(length - 2) && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff);
-  return is_character && !reorders_text ? length : 0;
+  return boost::nowide::utf::is_valid_codepoint(code) && !is_control && !reorders_text ? end - text.begin() : 0;
 }
 
 std::string visible_text(std::string_view text) {
@@ -58,7 +49,7 @@ std::size_t display_width(std::string_view text) {
 std::string shortened(std::string_view text, std::size_t width) {
   if (display_width(text) <= width) return std::string(text);
   text.remove_prefix(text.size() - std::min(text.size(), width - 1));
-  while (!text.empty() && is_continuation(text.front())) text.remove_prefix(1);
+  while (!text.empty() && boost::nowide::utf::utf_traits<char>::is_trail(text.front())) text.remove_prefix(1);
   return fmt::format("…{}", text);
 }
 

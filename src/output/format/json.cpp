@@ -2,8 +2,8 @@
 
 #include <type_traits>
 
-#include "output/common.h"
 #include "output/format/cells.h"
+#include "output/profile_text.h"
 
 namespace pipefit {
 namespace {
@@ -58,7 +58,7 @@ void add_provenance(Json& document, const Profile& profile, std::span<const std:
   document["dimensions"] = profile.dimensions;
   Json notes = Json::array();
   if (!profile.unresolved.empty()) notes.push_back(lower_bound_warning(profile));
-  for (const std::string& note : profile.notes) notes.push_back(note);
+  for (const std::string& note : notes_in(profile)) notes.push_back(note);
   for (const std::string& note : more_notes) notes.push_back(note);
   document["notes"] = std::move(notes);
 }

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "output/common.h"
 #include "output/json.h"
+#include "output/profile_text.h"
 #include "pipefit/stage/layer_pairs.h"
 
 namespace pipefit {
@@ -47,7 +47,7 @@ std::string render_pairs(const Profile& profile, const Layering& layering, std::
   }
   if (style.format == Format::json) {
     Json document = json_document();
-    add_provenance(document, profile, layering.notes);
+    add_provenance(document, profile, notes_in(layering));
     for (const Layer& layer : layering.layers) document["layers"].push_back(layer.name);
     return json_text(document, "pairs", pairs.size(), [&](std::size_t row) { return row_json(table, row); });
   }
@@ -57,7 +57,7 @@ std::string render_pairs(const Profile& profile, const Layering& layering, std::
         fmt::format("{}: {}, {}", profile_title(profile), listing.subject, origin_phrase(profile.origin));
     text = paint(title, Tone::strong, style) + "\n\n" + (pairs.empty() ? "none\n" : text);
   }
-  return text + notes_text(profile, layering.notes, style);
+  return text + notes_text(profile, notes_in(layering), style);
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 #include <optional>
 #include <utility>
 
-#include "output/plan/facts.h"
-#include "pipefit/output/frameworks.h"
+#include "output/emit/emitters.h"
+#include "output/plan/plan_figures.h"
 
 namespace pipefit {
 namespace {
@@ -133,12 +133,12 @@ Json plan_json(const PlanResult& result) {
   add_plan(document, result.problem, result.plan);
   document["alternatives"] = alternatives_json(result);
   if (result.maximum) document["maximum"] = maximum_json(*result.maximum);
-  document["advice"] = result.advice;
+  document["advice"] = advice_of(result);
   document["devices_needed"] = or_null(result.devices_needed);
   document["memory_needed"] = or_null(result.memory_needed);
   if (const std::string& framework = result.problem.framework; !framework.empty()) {
     document["emit"] = {{"framework", framework},
-                        {"text", find_framework(framework).emit(result.problem, result.plan)}};
+                        {"text", emit_plan(find_emitter(framework), result.problem, result.plan)}};
   }
   add_model(document, result.problem, result.plan);
   document["options"] = result.settings;

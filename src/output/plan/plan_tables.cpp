@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "output/common.h"
-#include "output/plan/facts.h"
+#include "output/plan/plan_figures.h"
 #include "output/plan/plan_json.h"
 #include "output/plan/sentences.h"
+#include "output/profile_text.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
 #include "pipefit/output/plan_views.h"
@@ -34,7 +34,7 @@ std::vector<Column> stage_columns(const Problem& problem, const Plan& plan) {
     return std::ranges::any_of(plan.devices,
                                [&](const PlannedDevice& planned) { return planned.device.*field != first.*field; });
   };
-  const bool layered = !is_placement(problem);
+  const bool layered = !is_workload(problem);
   const bool shared = plan.schedule.chunks > 1;
   const bool many_tiles = problem.profile.target.tiles > 1;
   std::vector<Column> columns = {
@@ -151,13 +151,13 @@ std::string render_plan(const PlanResult& result, const Style& style) {
   if (style.format != Format::table) {
     if (result.maximum) log_info(maximum_verdict(*result.maximum));
     if (!plan.fits) log_warning(plan_verdict(problem, plan));
-    std::ranges::for_each(result.advice, log_info);
+    std::ranges::for_each(advice_of(result), log_info);
     return stages;
   }
   std::string text = line_of(profile_title(problem.profile), Tone::strong, style);
   if (result.maximum) text += line_of(maximum_verdict(*result.maximum), Tone::strong, style);
   text += line_of(plan_verdict(problem, plan), plan.fits ? Tone::good : Tone::bad, style);
-  for (const std::string& advice : result.advice) text += line_of("  " + advice, Tone::caution, style);
+  for (const std::string& advice : advice_of(result)) text += line_of("  " + advice, Tone::caution, style);
   text += '\n' + stages + '\n';
   if (!result.alternatives.empty()) text += render(comparison_table(result), style) + '\n';
   text += line_of(proof_text(problem, plan), Tone::plain, style) + line_of(training_text(result), Tone::plain, style) +

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
-#include "output/common.h"
-#include "output/plan/facts.h"
+#include "output/plan/plan_figures.h"
+#include "output/profile_text.h"
 #include "pipefit/core/text.h"
 #include "pipefit/output/plan_views.h"
 
@@ -67,7 +67,7 @@ std::string maximum_verdict(const Maximum& maximum) {
 std::string proof_text(const Problem& problem, const Plan& plan) {
   const bool by_time = plan.objective == Objective::time;
   if (plan.optimal) {
-    return fmt::format("Optimal: no split{}{} has a {}.", is_placement(problem) ? "" : " over " + devices_text(plan),
+    return fmt::format("Optimal: no split{}{} has a {}.", is_workload(problem) ? "" : " over " + devices_text(plan),
                        plan.fits && tightest_device(plan).device.memory ? " that fits" : "",
                        by_time && plan.fits ? "faster slowest stage" : "smaller fullest device");
   }
@@ -87,7 +87,7 @@ std::string training_text(const PlanResult& result) {
   const std::string schedule =
       fmt::format("--schedule {} --micro-batches {}", name_of(training->schedule), result.plan.schedule.micro_batches);
   // A compiled step has its own optimiser.
-  if (result.problem.profile.allocation != Allocation::on_demand) return fmt::format("Training with {}.", schedule);
+  if (rules_of(result.problem).cost.allocator->is_compiled()) return fmt::format("Training with {}.", schedule);
   return fmt::format("Training with --optimizer {}{} {} --recompute {}.",
                      kOptimizers.at(static_cast<std::size_t>(training->optimizer)),
                      kPrecisions.at(static_cast<std::size_t>(training->precision)), schedule,
@@ -96,7 +96,7 @@ std::string training_text(const PlanResult& result) {
 
 std::string speed_text(const Problem& problem, const Plan& plan) {
   if (!has_times(plan)) return {};
-  if (is_placement(problem)) {
+  if (is_workload(problem)) {
     return fmt::format("The slowest stage takes {:.6g} {} for each sample.", plan.slowest_time,
                        problem.profile.target.time_unit);
   }

@@ -6,10 +6,11 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "output/common.h"
 #include "output/json.h"
 #include "output/profile/listings.h"
 #include "output/profile/summary.h"
+#include "output/profile/views.h"
+#include "output/profile_text.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
@@ -201,8 +202,8 @@ GrowthLimit parse_growth_limit(std::string_view text) {
   return {.percent = percent};
 }
 
-Footprint footprint_of(const Profile& profile, const Layering& layering) {
-  const StageModel model(profile);
+Footprint footprint_of(const StageModel& model, const Layering& layering) {
+  const Profile& profile = model.profile();
   WholeProgram whole = whole_program(model);
   Footprint footprint{.title = profile_title(profile),
                       .origin = profile.origin,

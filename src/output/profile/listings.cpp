@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <string>
 
-#include "output/common.h"
 #include "output/json.h"
+#include "output/profile/views.h"
+#include "output/profile_text.h"
 #include "pipefit/core/text.h"
-#include "pipefit/output/profile_views.h"
 
 namespace pipefit {
 namespace {
@@ -43,7 +43,7 @@ struct Listing {
 
 std::string listing_json(const Profile& profile, const Layering& layering, const Listing& listing, bool with_roles) {
   Json document = json_document();
-  add_provenance(document, profile, layering.notes);
+  add_provenance(document, profile, notes_in(layering));
   document["time_unit"] = profile.target.time_unit;
   return json_text(document, listing.key, listing.memory.size(), [&](std::size_t row) {
     Json object = row_json(listing.table, row);
@@ -89,7 +89,7 @@ std::string listing_text(const Profile& profile, const Layering& layering, const
     text += fmt::format("\n{}. Memory is that of each alone on a device; sizes are {}.\n", totals,
                         origin_phrase(profile.origin));
   }
-  return text + notes_text(profile, layering.notes, style);
+  return text + notes_text(profile, notes_in(layering), style);
 }
 
 }  // namespace
@@ -108,8 +108,9 @@ std::vector<MemoryUse> memory_of_operations(const StageModel& model) {
   return model.memory_of_each(sets);
 }
 
-std::string render_operations(const Profile& profile, const Layering& layering, const Style& style) {
-  Listing listing{.key = "operations", .memory = memory_of_operations(StageModel(profile))};
+std::string render_operations(const StageModel& model, const Layering& layering, const Style& style) {
+  const Profile& profile = model.profile();
+  Listing listing{.key = "operations", .memory = memory_of_operations(model)};
   Table& table = listing.table;
   table.columns = {{"index", "#"},     {"name", "operation"}, {"type", "type"},
                    {"scope", ""},      {"source", ""},        {"phase", has_backward_pass(profile) ? "phase" : ""},
@@ -127,8 +128,9 @@ std::string render_operations(const Profile& profile, const Layering& layering, 
   return listing_text(profile, layering, table, count_of(std::ssize(table.rows), "operation"), style);
 }
 
-std::string render_layers(const Profile& profile, const Layering& layering, const Style& style) {
-  Listing listing{.key = "layers", .memory = memory_of_layers(StageModel(profile), layering)};
+std::string render_layers(const StageModel& model, const Layering& layering, const Style& style) {
+  const Profile& profile = model.profile();
+  Listing listing{.key = "layers", .memory = memory_of_layers(model, layering)};
   Table& table = listing.table;
   table.columns = {{"name", "layer"}, {"block", "block"}, {"module", ""}, {"operations", "ops"}};
   add_work_columns(table.columns, profile);

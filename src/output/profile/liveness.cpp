@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <functional>
-#include <utility>
 
 #include "pipefit/profile/tile_code.h"
+#include "profile/events.h"
 
 namespace pipefit {
 namespace {
@@ -35,8 +35,7 @@ BytesByCategory code_on_tile(const Profile& profile, TileIndex tile) {
 TileHistory tile_history(const Profile& profile, TileIndex tile) {
   TileHistory history{.tile = tile, .code = code_on_tile(profile, tile)};
   for (const Operation& operation : profile.operations) history.steps = std::max(history.steps, operation.steps.end);
-  Bytes live = 0;
-  std::vector<std::pair<std::uint32_t, Bytes>> changes;
+  EventStream events;
   for (const VariableId id : profile.variables.ids()) {
     const Variable& variable = profile.variables[id];
     if (variable.space != 0 || is_view(variable) || (!variable.always_live && variable.live.empty())) continue;
@@ -44,25 +43,18 @@ TileHistory tile_history(const Profile& profile, TileIndex tile) {
     if (bytes == 0) continue;
     history.residents.push_back({id, bytes});
     if (variable.always_live) {
-      live += bytes;
+      history.peak_bytes += bytes;
       continue;
     }
     for (const StepRange range : variable.live) {
-      changes.emplace_back(range.begin, bytes);
-      changes.emplace_back(range.end, -bytes);
+      events.hold(range, bytes);
       history.steps = std::max(history.steps, range.end);
     }
   }
   std::ranges::stable_sort(history.residents, std::greater{}, &Resident::bytes);
-  std::ranges::sort(changes);  // Within a step, what is freed sorts first.
-  history.peak_bytes = live;
-  for (const auto& [step, change] : changes) {
-    live += change;
-    if (live > history.peak_bytes) {
-      history.peak_bytes = live;
-      history.peak_step = step;
-    }
-  }
+  const MemoryPeak peak = events.peak();
+  history.peak_bytes += peak.bytes;
+  history.peak_step = peak.step;
   return history;
 }
 
@@ -72,14 +64,13 @@ std::vector<StepRange> live_ranges(const Variable& variable, const TileHistory& 
 
 bool is_live(const Variable& variable, std::uint32_t step) {
   return variable.always_live ||
-         std::ranges::any_of(variable.live, [&](StepRange range) { return range.begin <= step && step < range.end; });
+         std::ranges::any_of(variable.live, [&](StepRange range) { return covers(range, step); });
 }
 
 OperationId operation_at(const Profile& profile, std::uint32_t step) {
   OperationId found;
   for (const OperationId id : profile.operations.ids()) {
-    const StepRange steps = profile.operations[id].steps;
-    if (steps.begin <= step && step < steps.end) found = id;
+    if (covers(profile.operations[id].steps, step)) found = id;
   }
   return found;
 }

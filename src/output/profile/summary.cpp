@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "pipefit/profile/heap_layout.h"
+#include "cost/memory/allocator.h"
 
 namespace pipefit {
 namespace {
@@ -26,7 +26,7 @@ void add_largest_tensors(Summary& summary, const StageModel& model, std::size_t 
     const Variable& variable = variables[id];
     const bool is_update = variable.storage.valid() && (!model.flow().producer(variable.storage).valid() ||
                                                         variables[variable.storage].role == variable.role);
-    if (is_view(variable) || is_seam(model.profile(), model.flow(), id) || is_update || variable.space != 0 ||
+    if (is_view(variable) || model.allocator().is_seam(model, id) || is_update || variable.space != 0 ||
         variable.category != Category::variables)
       continue;
     summary.role_totals[variable.role] += variable.bytes;
@@ -48,7 +48,7 @@ void add_peak(Summary& summary, const StageModel& model, std::size_t top) {
     if (summary.live_count++ < top) summary.live.push_back(tensor_row(model, id, bytes));
   }
   for (const Bytes bytes : summary.history.code.values) summary.code += bytes;
-  if (profile.allocation == Allocation::heap) {
+  if (model.allocator().leaves_gaps()) {
     summary.fragmentation = std::max<Bytes>(summary.whole.peak - summary.history.peak_bytes, 0);
   }
 }
@@ -79,8 +79,7 @@ TensorRow tensor_row(const StageModel& model, VariableId id, Bytes bytes) {
   return row;
 }
 
-Summary summarise(const Profile& profile, std::size_t top) {
-  const StageModel model(profile);
+Summary summarise(const StageModel& model, std::size_t top) {
   Summary summary{.whole = whole_program(model)};
   const std::vector<Bytes>& by_tile = summary.whole.by_tile;
   std::vector<TileIndex> tiles(by_tile.size());

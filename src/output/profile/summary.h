@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -39,12 +40,12 @@ struct Summary {
   TileHistory history;  ///< Of the fullest tile.
   OperationId peak_operation;
   std::size_t live_count = 0;
-  Bytes padding = 0;        ///< Within the bytes live at the peak.
-  Bytes code = 0;           ///< Code and vertex state on that tile, besides the live bytes.
-  Bytes fragmentation = 0;  ///< Allocated but not live at the peak, where the compiler packs a heap.
+  Bytes padding = 0;                   ///< Within the bytes live at the peak.
+  Bytes code = 0;                      ///< Code and vertex state on that tile, besides the live bytes.
+  std::optional<Bytes> fragmentation;  ///< Allocated but not live at the peak, where the compiler packs a heap.
   std::vector<TensorRow> live;
 };
 
-Summary summarise(const Profile& profile, std::size_t top);
+Summary summarise(const StageModel& model, std::size_t top);
 
 }  // namespace pipefit

@@ -6,11 +6,11 @@
 #include <utility>
 #include <vector>
 
-#include "output/common.h"
 #include "output/json.h"
 #include "output/profile/summary.h"
+#include "output/profile/views.h"
+#include "output/profile_text.h"
 #include "pipefit/core/text.h"
-#include "pipefit/output/profile_views.h"
 
 namespace pipefit {
 namespace {
@@ -120,7 +120,7 @@ std::string summary_json(const Profile& profile, const Summary& summary) {
                      {"live_bytes", summary.history.peak_bytes},
                      {"code_bytes", summary.code},
                      {"padding", summary.padding},
-                     {"fragmentation", summary.fragmentation},
+                     {"fragmentation", summary.fragmentation.value_or(0)},
                      {"live_tensors", summary.live_count},
                      {"tensors", rows_json(tensors_table(summary.live))}};
   json["largest"] = rows_json(tensors_table(summary.largest));
@@ -156,7 +156,7 @@ Table summary_rows(const Profile& profile, const Summary& summary) {
   add("at_peak", "live_bytes", summary.history.peak_bytes, profile.origin);
   add("at_peak", "code_bytes", summary.code, profile.code_origin);
   add("at_peak", "padding", summary.padding, profile.origin);
-  add("at_peak", "fragmentation", summary.fragmentation, profile.origin);
+  add("at_peak", "fragmentation", summary.fragmentation.value_or(0), profile.origin);
   for (const TensorRow& row : summary.live) add("live", row.variable->name, row.bytes, profile.origin);
   for (const TensorRow& row : summary.largest) add("largest", row.variable->name, row.bytes, profile.origin);
   return table;
@@ -247,11 +247,11 @@ std::string peak_text(const Profile& profile, const Summary& summary, const Styl
   std::string text = fmt::format("\n{} ({})\n{} in {}", paint("Live at the peak", Tone::strong, style),
                                  paint(place, Tone::plain, style), format_bytes(history.peak_bytes),
                                  count_of(static_cast<std::int64_t>(summary.live_count), "tensor"));
-  if (summary.padding > 0 || profile.allocation == Allocation::heap) {
+  if (summary.padding > 0 || summary.fragmentation) {
     text += fmt::format(", of which {} is layout padding", format_bytes(summary.padding));
   }
-  if (profile.allocation == Allocation::heap) {
-    text += fmt::format("; fragmentation adds {}", format_bytes(summary.fragmentation));
+  if (summary.fragmentation) {
+    text += fmt::format("; fragmentation adds {}", format_bytes(*summary.fragmentation));
   }
   if (summary.code > 0) text += fmt::format("; code and vertex state add {}", format_bytes(summary.code));
   return text + ".\n" + render(tensors_table(summary.live), style);
@@ -272,8 +272,9 @@ std::string summary_text(const Profile& profile, const Summary& summary, const S
 
 }  // namespace
 
-std::string render_summary(const Profile& profile, const Style& style, std::size_t top) {
-  const Summary summary = summarise(profile, top);
+std::string render_summary(const StageModel& model, const Style& style, std::size_t top) {
+  const Profile& profile = model.profile();
+  const Summary summary = summarise(model, top);
   if (style.format == Format::json) return summary_json(profile, summary);
   const std::string body = style.format == Format::table ? summary_text(profile, summary, style)
                                                          : render(summary_rows(profile, summary), style);

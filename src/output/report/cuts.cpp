@@ -8,10 +8,11 @@
 #include <utility>
 #include <vector>
 
+#include "output/emit/emitters.h"
 #include "output/report/sections.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
-#include "pipefit/output/frameworks.h"
+#include "plan/planner.h"
 
 namespace pipefit {
 namespace {
@@ -20,8 +21,8 @@ namespace {
 constexpr std::size_t kMostRanges = 6000;
 constexpr std::size_t kMostOperationVisits = 12'000'000;
 
-/// Roughly what costing one operation takes, against the simplest kind of allocation.
-std::size_t visit_weight(const Profile& profile) { return profile.allocation == Allocation::on_demand ? 1 : 8; }
+/// Roughly what costing one operation takes, against the ideal allocator.
+std::size_t visit_weight(const Problem& problem) { return rules_of(problem).cost.allocator->is_compiled() ? 8 : 1; }
 
 bool may_start(const Problem& problem, std::size_t layer) {
   return layer == 0 || layer >= problem.may_start_stage.size() || problem.may_start_stage[layer];
@@ -68,7 +69,7 @@ std::size_t affordable_reach(const PlanResult& result) {
     for (const StageQuery& query : queries) {
       visits += operations_before[query.last.index() + 1] - operations_before[query.first.index()];
     }
-    if (queries.size() > kMostRanges || visits * visit_weight(result.problem.profile) > kMostOperationVisits) break;
+    if (queries.size() > kMostRanges || visits * visit_weight(result.problem) > kMostOperationVisits) break;
   }
   return reach;
 }
@@ -82,13 +83,13 @@ Json line_indexes(std::string_view text, WordList& lines) {
 
 /// Adds the framework's text for each range to `ranges`, with null where it cannot begin a stage. Throws if the
 /// framework cannot take the model at all.
-Json add_framework(const PlanResult& result, const Framework& framework, const std::vector<StageQuery>& queries,
+Json add_framework(const PlanResult& result, const Emitter& framework, const std::vector<StageQuery>& queries,
                    std::vector<Json>& ranges, WordList& lines) {
   const bool planned_for = framework.name == result.problem.framework;
   Problem constrained;
   if (!planned_for) {
     constrained = result.problem;
-    framework.constrain(constrained, result.options);
+    constrain(backend_of_emitter(framework.name), constrained, result.options);
   }
   const Problem& problem = planned_for ? result.problem : constrained;
   std::vector<std::optional<std::string>> pieces;
@@ -109,11 +110,11 @@ Json add_framework(const PlanResult& result, const Framework& framework, const s
 
 /// The framework that the page shows first: the likeliest for this input.
 std::string_view likely_framework(const PlanResult& result) {
-  const std::string& format = result.problem.profile.format;
+  const ModelTraits traits = rules_of(result.problem).model;
   if (!result.problem.framework.empty()) return result.problem.framework;
-  if (format == "checkpoint") return result.options.training ? "megatron" : "vllm";
-  if (format == "poplar") return "poptorch";
-  return format == "onnx" ? "torch" : "";
+  if (traits.kind == ModelKind::architecture) return result.options.training ? "megatron" : "vllm";
+  if (traits.names == ScopeNames::debug_names) return "poptorch";
+  return traits.kind == ModelKind::graph ? "torch" : "";
 }
 
 /// Stages that share a device also share out its memory for recomputation, so none can be costed alone.
@@ -131,15 +132,15 @@ Json cuts_data(const PlanResult& result) {
   const std::size_t reach = affordable_reach(result);
   const std::vector<StageQuery> queries = queries_within(result, reach);
   std::vector<Json> ranges;
-  for (const Stage& stage : cost_stages(problem, result.options, static_cast<int>(stages), queries)) {
+  for (const Stage& stage : Planner(problem).cost(result.options, static_cast<int>(stages), queries)) {
     ranges.push_back(stage_figures(problem.profile, stage));
   }
   WordList lines;
-  Json emitters = Json::array();
-  for (const Framework& framework : frameworks()) {
+  Json frameworks = Json::array();
+  for (const Emitter& framework : emitters()) {
     if (!problem.framework.empty() && framework.name != problem.framework) continue;
     try {
-      emitters.push_back(add_framework(result, framework, queries, ranges, lines));
+      frameworks.push_back(add_framework(result, framework, queries, ranges, lines));
     } catch (const Error&) {
       if (!problem.framework.empty()) throw;  // Any other framework is only left out.
     }
@@ -152,7 +153,7 @@ Json cuts_data(const PlanResult& result) {
   }
   return {{"reach", reach >= problem.layering.layers.size() ? Json() : Json(reach)},
           {"ranges", std::move(by_stage)},
-          {"frameworks", std::move(emitters)},
+          {"frameworks", std::move(frameworks)},
           {"likely", likely_framework(result)},
           {"lines", lines.json()}};
 }

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "output/common.h"
 #include "output/profile/summary.h"
+#include "output/profile_text.h"
 #include "output/report/sections.h"
 
 namespace pipefit {

@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
-#include "output/common.h"
-#include "output/plan/facts.h"
+#include "core/task.h"
+#include "output/plan/plan_figures.h"
+#include "output/profile_text.h"
 #include "output/report/sections.h"
-#include "pipefit/core/log.h"
 
 namespace pipefit {
 namespace {
@@ -70,14 +70,14 @@ std::string embeddable_json(const Json& data) {
 }
 
 Json report_notes(const PlanResult& result) {
-  std::vector<std::string> notes = result.problem.profile.notes;
+  std::vector<std::string> notes = notes_in(result.problem.profile);
   for (std::string& note : notes_of(result.problem, result.plan)) notes.push_back(std::move(note));
   return notes;
 }
 
 Json report_data(const PlanResult& result) {
   const Profile& profile = result.problem.profile;
-  const StageModel model(profile);
+  const StageModel model = stage_model_of(result.problem);
   const std::string time_unit = time_unit_of(result);
   WordList words;
   Json data = json_document();
@@ -96,7 +96,7 @@ Json report_data(const PlanResult& result) {
       {"layers", [&] { return layers_data(result, model); }},
       {"operations", [&] { return operations_data(result, model, words); }},
   }};
-  Progress progress("writing the report", std::ssize(sections));
+  const Task progress("writing the report", std::ssize(sections));
   for (const auto& [key, make] : sections) {
     data[key] = make();
     progress.advance();

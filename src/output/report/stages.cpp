@@ -7,7 +7,8 @@
 #include <variant>
 #include <vector>
 
-#include "output/common.h"
+#include "cost/schedule/actions.h"
+#include "output/profile_text.h"
 #include "output/report/sections.h"
 #include "pipefit/core/text.h"
 #include "pipefit/stage/tile_memory.h"
@@ -147,21 +148,22 @@ Json schedule_data(const PlanResult& result) {
   const int rounds = std::max(1, kMostDrawnPasses / (2 * schedule.stages() * schedule.devices));
   schedule.micro_batches = std::min(schedule.micro_batches, rounds * schedule.devices);
   const std::string unit = time_unit_of(result);
-  std::vector<PassTimes> times;
+  std::vector<ActionCosts> times;
   times.reserve(plan.stages.size());
-  for (const Stage& stage : plan.stages) times.push_back(unit.empty() ? PassTimes{1, 2} : stage.passes);
-  const Simulation simulation = simulate(schedule, times);
+  for (const Stage& stage : plan.stages)
+    times.push_back(unit.empty() ? ActionCosts{1, 2} : ActionCosts{stage.passes.forward, stage.passes.backward});
+  const SimulatedStep step = simulate_step(actions_of(schedule), times);
   Json tasks = Json::array();
-  for (const auto& [pass, device, start, end] : simulation.passes) {
+  for (const auto& [action, device, start, end] : step.actions) {
     tasks.push_back({{"device", device},
-                     {"stage", pass.stage},
-                     {"microBatch", pass.micro_batch},
-                     {"backward", pass.backward},
+                     {"stage", action.stage},
+                     {"microBatch", action.micro_batch},
+                     {"backward", action.kind != ActionKind::forward},
                      {"start", start},
                      {"end", end}});
   }
   std::string note = fmt::format("{}; devices wait {:.1f}% of the time",
-                                 count_of(schedule.micro_batches, "micro-batch"), 100 * simulation.bubble);
+                                 count_of(schedule.micro_batches, "micro-batch"), 100 * step.bubble);
   if (schedule.micro_batches < plan.schedule.micro_batches) {
     note += fmt::format("; the plan's {} are too many to draw", plan.schedule.micro_batches);
   }

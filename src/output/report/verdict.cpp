@@ -6,12 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "output/common.h"
-#include "output/plan/facts.h"
+#include "output/plan/plan_figures.h"
+#include "output/profile_text.h"
 #include "output/report/sections.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
 #include "pipefit/output/plan_views.h"
+#include "plan/planner.h"
 
 namespace pipefit {
 namespace {
@@ -55,7 +56,7 @@ std::optional<Plan> plan_on(const PlanResult& result, int devices) {
   options.solver = Solver::optimal;
   options.split.clear();
   try {
-    return make_plan(result.problem, options);
+    return Planner(result.problem).plan(options);
   } catch (const Error&) {
     return std::nullopt;  // Such as more devices than layers.
   }
@@ -96,7 +97,7 @@ std::string improvement_text(const PlanResult& result) {
 std::string advice_text(const PlanResult& result) {
   if (result.plan.fits) return improvement_text(result);
   std::string text;
-  for (const std::string& line : result.advice) text += (text.empty() ? "" : "\n") + line;
+  for (const std::string& line : advice_of(result)) text += (text.empty() ? "" : "\n") + line;
   return text;
 }
 

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "profile/events.h"
+
 namespace pipefit::heap {
 namespace {
 
@@ -148,7 +150,7 @@ Packed pack_in_order(std::vector<Chain> chains, std::uint32_t last_step, Key key
   return packed;
 }
 
-BytesByRole fullest_moment(std::span<const Buffer> buffers, std::uint32_t last_step) {
+BytesByRole fullest_moment(std::span<const Buffer> buffers) {
   std::vector<std::uint32_t> ends(buffers.size());
   for (std::size_t id = 0; id < buffers.size(); ++id) {
     const Buffer& buffer = buffers[id];
@@ -158,14 +160,11 @@ BytesByRole fullest_moment(std::span<const Buffer> buffers, std::uint32_t last_s
       ends[buffer.reuses] = buffer.first;
     }
   }
-  std::vector<Bytes> live(last_step + 2);
+  EventStream events;
   for (std::size_t id = 0; id < buffers.size(); ++id) {
-    if (buffers[id].allocation != kNoBuffer) continue;
-    live[buffers[id].first] += buffers[id].bytes;
-    live[ends[id]] -= buffers[id].bytes;
+    if (buffers[id].allocation == kNoBuffer) events.hold({buffers[id].first, ends[id]}, buffers[id].bytes);
   }
-  std::partial_sum(live.begin(), live.end(), live.begin());
-  const auto step = static_cast<std::uint32_t>(std::ranges::max_element(live) - live.begin());
+  const std::uint32_t step = events.peak().step;
   BytesByRole roles;
   for (std::size_t id = 0; id < buffers.size(); ++id) {
     const Buffer& buffer = buffers[id];
@@ -224,7 +223,7 @@ void lend_allocations(std::span<Buffer> buffers, std::span<const Bytes> allocati
 Heap pack_heap(std::span<const Buffer> buffers) {
   const std::uint32_t last_step = last_step_of(buffers);
   const std::vector<Chain> chains = chains_of(buffers);
-  Heap heap{.fullest = fullest_moment(buffers, last_step)};
+  Heap heap{.fullest = fullest_moment(buffers)};
   const Bytes live = std::accumulate(heap.fullest.values.begin(), heap.fullest.values.end(), Bytes{0});
   const Packed by_size = pack_in_order(
       chains, last_step, [](const Chain& chain) { return std::pair(chain.bytes, chain.last - chain.first); });

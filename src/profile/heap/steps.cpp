@@ -5,7 +5,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "pipefit/profile/heap_layout.h"
+#include "profile/heap/layout.h"
 
 namespace pipefit::heap {
 namespace {
@@ -17,7 +17,7 @@ std::vector<VariableId> stored_inputs(const Profile& profile, const DataFlow& fl
   std::vector<VariableId> seams;
   const auto sort_out = [&](const std::vector<VariableId>& list) {
     for (const VariableId input : list) {
-      if (!is_seam(profile, flow, input) || !set.contains(flow.producer(input))) {
+      if (!is_seam_result(profile, flow, input) || !set.contains(flow.producer(input))) {
         inputs.push_back(input);
       } else if (std::ranges::find(seams, input) == seams.end()) {
         seams.push_back(input);
@@ -65,7 +65,7 @@ void fuse_again(const Profile& profile, const DataFlow& flow, const OperationSet
 }
 
 /// Runs each step as soon as its inputs are there; ties keep the order of the whole program.
-std::vector<Step> breadth_first(const DataFlow& flow, std::vector<Step> steps) {
+std::vector<Step> in_breadth_first_order(const DataFlow& flow, std::vector<Step> steps) {
   std::vector<std::uint32_t> waiting(steps.size());
   std::vector<std::vector<std::uint32_t>> readers(steps.size());
   std::vector<std::uint32_t> order;
@@ -91,23 +91,22 @@ std::vector<Step> breadth_first(const DataFlow& flow, std::vector<Step> steps) {
 
 }  // namespace
 
-std::vector<Step> steps_of(const Profile& profile, const DataFlow& flow, const OperationSet& set) {
+std::vector<Step> steps_of(const Profile& profile, const DataFlow& flow, const OperationSet& set, bool breadth_first) {
   std::vector<Step> steps;
   std::unordered_set<VariableId> behind_cut;
   steps.reserve(set.operations().size());
   for (const OperationId id : set.operations()) {
     const Operation& operation = profile.operations[id];
-    const bool makes_seam = operation.outputs.size() == 1 && is_seam(profile, flow, operation.outputs.front());
+    const bool makes_seam = operation.outputs.size() == 1 && is_seam_result(profile, flow, operation.outputs.front());
     if (makes_seam && set.contains_all(flow.consumers(operation.outputs.front()))) continue;
     steps.push_back({.operation = id, .inputs = stored_inputs(profile, flow, set, operation)});
     if (!makes_seam) continue;
     behind_cut.insert(steps.back().inputs.begin(), steps.back().inputs.end());
     if (profile.variables[operation.outputs.front()].storage.valid()) steps.back().inputs.clear();
   }
-  const auto schedule = profile.attributes.find(kScheduleAttribute);
-  if (set.is_whole() || schedule == profile.attributes.end() || schedule->second != kBreadthFirst) return steps;
+  if (set.is_whole() || !breadth_first) return steps;
   if (!behind_cut.empty()) fuse_again(profile, flow, set, behind_cut, steps);
-  return breadth_first(flow, std::move(steps));
+  return in_breadth_first_order(flow, std::move(steps));
 }
 
 }  // namespace pipefit::heap

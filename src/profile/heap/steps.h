@@ -35,6 +35,7 @@ struct Step {
 };
 
 /// The schedule that XLA would give the set as a program of its own. A seam inside it is fused away again.
-[[nodiscard]] std::vector<Step> steps_of(const Profile& profile, const DataFlow& flow, const OperationSet& set);
+[[nodiscard]] std::vector<Step> steps_of(const Profile& profile, const DataFlow& flow, const OperationSet& set,
+                                         bool breadth_first);
 
 }  // namespace pipefit::heap

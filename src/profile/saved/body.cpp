@@ -171,6 +171,11 @@ class BodyReader {
 }  // namespace
 
 std::string encode_body(const Profile& profile, const Settings& settings) {
+  if (!profile.coded_notes.empty()) {  // A file keeps notes in words, which any release can print.
+    Profile worded = profile;
+    worded.notes = in_words(profile.notes, std::exchange(worded.coded_notes, {}));
+    return encode_body(worded, settings);
+  }
   const SettingsRow settings_row{settings};
   BodyWriter writer;
   writer.add_table("profile", std::span(&profile, 1));

@@ -17,6 +17,9 @@ concept MaybeConst = std::same_as<std::remove_const_t<Value>, Plain>;
 // Small structures are stored as their members. Their layout is frozen: to extend one, add a column.
 auto members_of(MaybeConst<TileSpan> auto& span) { return std::tie(span.size, span.first_amount, span.first_tile); }
 auto members_of(MaybeConst<StepRange> auto& range) { return std::tie(range.begin, range.end); }
+auto members_of(MaybeConst<ProductSize> auto& size) {
+  return std::tie(size.batch, size.rows, size.columns, size.depth, size.bits);
+}
 auto members_of(MaybeConst<VertexInstances> auto& instances) { return std::tie(instances.type, instances.count); }
 
 // Each calls column("name", &Row::field), or column("name", &Row::part, &Part::field), for every stored field.
@@ -62,6 +65,8 @@ void list_columns(std::type_identity<Operation> /*row*/, auto column) {
   column("cycles", &Operation::work, &Work::cycles);
   column("time", &Operation::work, &Work::time);
   column("host_time", &Operation::work, &Work::host_time);
+  column("work_kind", &Operation::work, &Work::kind);
+  column("product", &Operation::work, &Work::product);
   column("node_id", &Operation::node_id);
   column("colocation", &Operation::colocation);
   column("host_only", &Operation::host_only);

@@ -13,7 +13,7 @@
 #include <span>
 #include <vector>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/core/file.h"
 #include "profile/saved/body.h"
 #include "profile/saved/pfit.pb.h"
@@ -137,9 +137,7 @@ SavedProfile decode_profile(std::string_view bytes, const std::string& name, boo
   }
   if (!parsed || file.version() == 0 || !file.has_profile()) throw damaged_profile(name, "it is cut off or garbled");
   if (for_training && !file.training_refusal().empty()) {
-    throw Error(
-        fmt::format("{} was saved from a model that cannot be planned for training: {}", name, file.training_refusal()),
-        "give the original model, or save it again with --loss or --freeze");
+    throw failure("saved_without_training", {name, file.training_refusal()});
   }
   try {
     return unpack_profile(for_training && file.has_training() ? file.training() : file.profile());

@@ -208,21 +208,15 @@ void find_block_shapes(Model& model) {
     recurrent_kind = model.config.text("layer_types", unit.index);
   }
   for (const auto& [kind, blocks] : unknown) {
-    model.cache_notes.push_back(
-        fmt::format("The layer kind '{}' (blocks {}) is not understood. Its cache is counted as full attention, which "
-                    "may be far off.",
-                    printable(kind), list_some(blocks)));
+    model.cache_notes.push_back({"layer_kind_unknown", {printable(kind), list_some(blocks)}});
   }
   if (!recurrent.empty()) {
-    model.cache_notes.push_back(fmt::format(
-        "Blocks {} are recurrent ({}): their cache is an estimated float32 state for each sequence, whatever its "
-        "length.",
-        list_some(recurrent), printable(recurrent_kind.empty() ? model.config.text("model_type") : recurrent_kind)));
+    model.cache_notes.push_back(
+        {"recurrent_cache",
+         {list_some(recurrent), printable(recurrent_kind.empty() ? model.config.text("model_type") : recurrent_kind)}});
   }
   if (ignored_window) {
-    model.cache_notes.emplace_back(
-        "The model has a sliding window but does not say in which blocks, so all are given a cache for the whole "
-        "context.");
+    model.cache_notes.push_back({"window_blocks_unknown"});
   }
 }
 

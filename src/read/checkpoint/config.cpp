@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/text_file.h"
 #include "graph/shapes/expression.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
@@ -16,7 +17,6 @@ namespace pipefit::checkpoint {
 namespace {
 
 constexpr Bytes kLargestConfig = Bytes{32} << 20;
-constexpr int kDeepestConfig = 32;
 constexpr double kLargestSetting = 1e12;
 constexpr const char* kRestoreConfig = "correct it, or download the model's config.json again";
 
@@ -33,22 +33,11 @@ std::string without_non_finite(std::string_view text) {
   return clean;
 }
 
-Json parse_config(std::string_view text, const std::string& name) {
-  if (std::ssize(text) > kLargestConfig) {
-    throw Error(fmt::format("{} is over {}, the limit for a configuration", name, format_bytes(kLargestConfig)),
-                kRestoreConfig);
-  }
-  const auto limit_depth = [&](int depth, Json::parse_event_t, Json&) {
-    if (depth <= kDeepestConfig) return true;
-    throw Error(fmt::format("{} is nested more than {} deep", name, kDeepestConfig), kRestoreConfig);
-  };
-  try {
-    Json document = Json::parse(without_non_finite(text), limit_depth);
-    if (!document.is_object()) throw Error(name + " is not a JSON object", kRestoreConfig);
-    return document;
-  } catch (const Json::exception& error) {
-    throw Error(fmt::format("{} is not valid JSON: {}", name, json_fault(error)), kRestoreConfig);
-  }
+Json parse_config(std::string_view bytes, const std::string& name) {
+  const TextFile file{name, "a configuration", kLargestConfig, kRestoreConfig};
+  Json document = read_json(without_non_finite(read_text(bytes, file)), file);
+  if (!document.is_object()) throw Error(name + " is not a JSON object", kRestoreConfig);
+  return document;
 }
 
 void flatten(const Json& object, const std::string& prefix, Json& flat) {
@@ -84,7 +73,7 @@ std::string model_type_of_class(std::string_view name) {
 
 const Json& architectures() {
   static const Json data = Json::parse(
-#include "assets/architectures.json.inc"
+#include "data/architectures.json.inc"
   );
   return data;
 }

@@ -12,7 +12,7 @@ namespace pipefit::checkpoint {
 
 using Json = nlohmann::json;
 
-/// assets/architectures.json. Its format is in docs/checkpoints.md.
+/// data/architectures.json. Its format is in docs/checkpoints.md.
 const Json& architectures();
 
 /// A model's settings under the names that Llama's config.json gives them, with its architecture's defaults.

@@ -223,9 +223,4 @@ void require_whole_file(std::string_view bytes, const std::string& name) {
   require_content({.name = name, .head = bytes});
 }
 
-std::string json_fault(const std::exception& error) {
-  const std::string_view message = error.what();
-  return printable(message.substr(message.find("] ") + 2, 160));
-}
-
 }  // namespace pipefit::checkpoint

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <exception>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -40,8 +39,5 @@ void require_shards(const std::vector<File>& shards);
 
 /// Throws for an empty file or a Git LFS pointer.
 void require_whole_file(std::string_view bytes, const std::string& name);
-
-/// A JSON parser's message without its error code.
-std::string json_fault(const std::exception& error);
 
 }  // namespace pipefit::checkpoint

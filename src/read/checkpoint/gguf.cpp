@@ -12,8 +12,8 @@
 #include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/text.h"
-#include "read/checkpoint/described.h"
 #include "read/checkpoint/number_type.h"
+#include "read/checkpoint/tensors_from_config.h"
 
 namespace pipefit::checkpoint {
 namespace {

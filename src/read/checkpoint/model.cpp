@@ -9,9 +9,9 @@
 #include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
 #include "read/checkpoint/block_shape.h"
-#include "read/checkpoint/described.h"
 #include "read/checkpoint/gguf.h"
 #include "read/checkpoint/safetensors.h"
+#include "read/checkpoint/tensors_from_config.h"
 #include "read/checkpoint/units.h"
 
 namespace pipefit::checkpoint {
@@ -21,8 +21,7 @@ const NumberType& stated_type(Model& model) {
   const std::string name = model.config.text("dtype");
   const NumberType* const type = find_type(name);
   if (type != nullptr && !type->is_quantised()) return *type;
-  model.notes.push_back(fmt::format("The configuration gives {}, so float32 is assumed: set --weight-type for another.",
-                                    name.empty() ? "no dtype" : "the dtype '" + printable(name) + "'"));
+  model.notes.push_back({"dtype_assumed", {name.empty() ? "no dtype" : "the dtype '" + printable(name) + "'"}});
   return *find_type("f32");
 }
 
@@ -61,7 +60,7 @@ std::vector<Tensor> read_tensors(const ModelFiles& files, Model& model) {
     return std::move(gguf.tensors);
   }
   if (files.config) model.config = Config::from_file(files.config->path, files.config->name);
-  if (files.container == Container::config) return describe_tensors(model.config, stated_type(model));
+  if (files.container == Container::config) return tensors_from_config(model.config, stated_type(model));
   std::vector<Tensor> tensors = read_safetensors(files);
   use_loaded_names(tensors, model.config);
   return tensors;
@@ -103,19 +102,17 @@ void add_caveats(Model& model) {
   const auto any_weight = [&](auto test) { return std::ranges::any_of(model.weights, test); };
   if (any_weight([](const Weight& weight) { return has_any(weight.name, {"lora_A", "lora_a"}); }) &&
       !any_weight([](const Weight& weight) { return weight.part == Part::embedding; })) {
-    model.notes.emplace_back("These weights are a LoRA adapter. The model that it adapts is not counted.");
+    model.notes.push_back({"lora_adapter"});
   }
   if (model.config.empty()) {
-    model.notes.emplace_back("There is no config.json, so the shape of the model is told from its tensors alone.");
+    model.notes.push_back({"no_config"});
   }
   const bool has_blocks = std::ranges::count(model.units, UnitKind::block, &Unit::kind) > 0;
   if (!model.generates || !has_blocks) {
-    model.cache_notes.emplace_back("No decoder blocks of a language model are recognised, so no cache is counted.");
+    model.cache_notes.push_back({"no_decoder"});
   }
-  if (model.generates &&
-      any_weight([](const Weight& weight) { return has_any(weight.name, {"vision", "visual", "audio"}); })) {
-    model.notes.emplace_back(
-        "The weights of an image or audio encoder are on the first stage; its activations are not counted.");
+  if (model.generates && any_weight([](const Weight& weight) { return is_in_tower(weight.name); })) {
+    model.notes.push_back({"tower_on_first_stage"});
   }
 }
 

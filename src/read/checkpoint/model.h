@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "pipefit/core/note.h"
 #include "read/checkpoint/config.h"
 #include "read/checkpoint/files.h"
 #include "read/checkpoint/number_type.h"
@@ -62,8 +63,8 @@ struct Model {
   std::int64_t vocabulary = 0;
   const NumberType* compute_type = nullptr;
   std::string fingerprint;
-  std::vector<std::string> notes;
-  std::vector<std::string> cache_notes;  ///< They do not apply to training.
+  std::vector<Note> notes;
+  std::vector<Note> cache_notes;  ///< They do not apply to training.
 };
 
 /// Reads the headers and finds the model's structure.

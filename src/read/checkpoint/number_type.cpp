@@ -6,7 +6,7 @@
 #include <array>
 #include <utility>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/core/text.h"
 
 namespace pipefit::checkpoint {
@@ -100,11 +100,9 @@ const NumberType* parse_type_option(std::string_view option, const std::string& 
   if (const NumberType* type = find_type(name)) return type;
   const std::size_t mix = name.rfind('_');
   if (mix != std::string::npos && name.starts_with('q') && find_type(name.substr(0, mix)) != nullptr) {
-    throw Error(fmt::format("{} '{}' is a mix of types that depends on the model", option, printable(text)),
-                fmt::format("plan from the GGUF file, or use {} for a lower bound", name.substr(0, mix)));
+    throw failure("mixed_type", {option, printable(text), name.substr(0, mix)});
   }
-  throw Error(fmt::format("{} '{}' is not a known type", option, printable(text)),
-              "use fp32, fp16, bf16, fp8, int8, int4, nf4, mxfp4, nvfp4, or a GGUF type such as q8_0 or q4_k");
+  throw failure("unknown_type", {option, printable(text)});
 }
 
 }  // namespace pipefit::checkpoint

@@ -12,6 +12,7 @@
 #include <map>
 #include <utility>
 
+#include "core/text_file.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/text.h"

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "pipefit/core/bytes.h"
+#include "pipefit/core/text.h"
 
 namespace pipefit::checkpoint {
 
@@ -22,6 +23,11 @@ struct Tensor {
 
 inline bool has_any(std::string_view text, std::initializer_list<std::string_view> parts) {
   return std::ranges::any_of(parts, [&](std::string_view part) { return text.find(part) != std::string_view::npos; });
+}
+
+/// Whether a module or weight belongs to a multimodal model's image or audio encoder, or to the projector after it.
+inline bool is_in_tower(std::string_view path) {
+  return has_any(to_lower(path), {"vision", "visual", "audio", "image", "projector"});
 }
 
 inline bool is_any(std::string_view text, std::initializer_list<std::string_view> words) {

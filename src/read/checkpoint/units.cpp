@@ -10,7 +10,7 @@
 
 #include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
-#include "read/checkpoint/described.h"
+#include "read/checkpoint/tensors_from_config.h"
 
 namespace pipefit::checkpoint {
 namespace {
@@ -36,7 +36,6 @@ std::optional<std::pair<std::string_view, std::int64_t>> find_member(std::string
   return std::nullopt;
 }
 
-bool is_tower(std::string_view path) { return has_any(path, {"vision", "visual", "audio", "image", "projector"}); }
 bool is_draft(std::string_view path) { return path.starts_with("mtp") || has_any(path, {".mtp"}); }
 
 /// Sorts "layer2" before "layer10".
@@ -51,7 +50,7 @@ std::string natural_key(std::string_view path) {
 }
 
 int stack_rank(std::string_view path) {
-  if (is_tower(path)) return 0;
+  if (is_in_tower(path)) return 0;
   if (has_any(path, {"decoder", "dec.", "up_blocks", "single_", "output_blocks"})) return 3;
   return has_any(path, {"mid"}) ? 2 : 1;
 }
@@ -60,7 +59,7 @@ int stack_rank(std::string_view path) {
 int module_rank(const Unit& unit) {
   const std::string name = to_lower(leaf_of(unit.path));
   if (unit.kind == UnitKind::head) return 3;
-  if (is_tower(unit.path)) return -3;
+  if (is_in_tower(unit.path)) return -3;
   if (unit.kind == UnitKind::embedding) return -2;
   if (has_any(name, {"emb", "token", "pre"}) && !has_any(name, {"prediction"})) return -1;
   if (unit.kind == UnitKind::norm) return 1;
@@ -129,7 +128,7 @@ class UnitFinder {
 
   /// A language model has one list of blocks, as frameworks count them, or an encoder's and a decoder's.
   void choose_stacks() {
-    const auto is_aside = [](const Stack& stack) { return is_tower(stack.path) || is_draft(stack.path); };
+    const auto is_aside = [](const Stack& stack) { return is_in_tower(stack.path) || is_draft(stack.path); };
     if (model_.generates && !std::ranges::all_of(stacks_, is_aside)) std::erase_if(stacks_, is_aside);
     Bytes total = 0;
     for (const Stack& stack : stacks_) total += stack.bytes;
@@ -175,10 +174,7 @@ class UnitFinder {
       if (is_draft(model_.weights[id].name)) leave_out(id, "mtp");
     }
     if (paths.empty()) return;
-    model_.notes.push_back(
-        fmt::format("{} ({}) is stored but not counted: it lies past the model's own blocks, and only speculative "
-                    "decoding loads it.",
-                    list_some(std::vector(paths.begin(), paths.end())), format_bytes(bytes)));
+    model_.notes.push_back({"draft_blocks_not_counted", {list_some(std::vector(paths.begin(), paths.end())), bytes}});
   }
 
   [[nodiscard]] bool is_decoder(std::size_t place) const {
@@ -234,7 +230,7 @@ class UnitFinder {
     for (std::size_t id = 0; id < placed_.size(); ++id) {
       if (placed_[id]) continue;
       Weight& weight = model_.weights[id];
-      weight.part = is_tower(weight.name) && model_.generates ? Part::other : part_outside_blocks(weight);
+      weight.part = is_in_tower(weight.name) && model_.generates ? Part::other : part_outside_blocks(weight);
       if (weight.part == Part::head && !model_.generates) weight.part = Part::other;
       modules[module_of(weight.name)].weights.push_back(id);
     }
@@ -279,7 +275,7 @@ class UnitFinder {
 
   void add_tied_head(const std::vector<std::size_t>& table) {
     if (config_.is_described() && config_.number("tie_word_embeddings") == 0) {
-      model_.notes.emplace_back("No head is stored, though the configuration does not tie it: it is counted as tied.");
+      model_.notes.push_back({"head_taken_as_tied"});
     }
     add_module({model_.container == Container::gguf ? "output" : "lm_head", UnitKind::head, table});
   }
@@ -312,8 +308,7 @@ class UnitFinder {
       return;
     head.weights.insert(head.weights.end(), table.begin(), table.end());
     if (lacks_matrix) return;
-    model_.notes.push_back(fmt::format(
-        "{} is stored, but the configuration ties it to the embedding, so they count once.", printable(head.path)));
+    model_.notes.push_back({"stored_head_is_tied", {printable(head.path)}});
   }
 
   Model& model_;

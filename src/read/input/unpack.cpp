@@ -16,9 +16,9 @@
 #include <utility>
 #include <vector>
 
+#include "core/task.h"
 #include "pipefit/core/bytes.h"
 #include "pipefit/core/error.h"
-#include "pipefit/core/log.h"
 
 namespace pipefit {
 namespace {
@@ -63,7 +63,7 @@ class ChunkSource {
   std::string name_;
   std::unique_ptr<std::FILE, void (*)(std::FILE*)> file_;
   std::vector<char> buffer_ = std::vector<char>(kChunkBytes);
-  std::optional<Progress> progress_;  ///< None for a pipe, whose length is unknown.
+  std::optional<Task> progress_;  ///< None for a pipe, whose length is unknown.
 };
 
 class ChunkSink {

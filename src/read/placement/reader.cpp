@@ -12,10 +12,11 @@
 #include <utility>
 #include <vector>
 
+#include "core/text_file.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/text.h"
-#include "pipefit/profile/data_flow.h"
+#include "profile/live_ranges.h"
 #include "read/readers.h"
 
 namespace pipefit {
@@ -102,23 +103,6 @@ struct WorkloadNode {
   double transfer_time = -1;
   std::vector<std::size_t> sources;
 };
-
-Json parse_workload(const Input& input) {
-  const MappedFile file(input.path);
-  if (file.bytes().size() > kMostWorkloadBytes) {
-    throw Error(
-        fmt::format("{} is larger than a placement workload may be ({})", input.name, format_bytes(kMostWorkloadBytes)),
-        "merge its nodes into layers");
-  }
-  try {
-    return Json::parse(without_byte_order_mark(file.bytes()));
-  } catch (const Json::exception& error) {
-    const std::string_view message = error.what();
-    throw Error(
-        fmt::format("{} is not valid JSON: {}", input.name, printable(message.substr(message.find(' ') + 1, 200))),
-        "the file is damaged or cut short: copy it again");
-  }
-}
 
 std::vector<WorkloadNode> read_nodes(const Fields& workload, const std::string& file) {
   std::vector<WorkloadNode> nodes;
@@ -235,7 +219,7 @@ void add_nodes(std::vector<WorkloadNode> nodes, const std::vector<std::size_t>& 
     }
     profile.operations.add(std::move(operation));
   }
-  derive_liveness(profile);
+  set_live_ranges(profile);
 }
 
 std::string workload_fingerprint(const Profile& profile) {
@@ -248,7 +232,10 @@ std::string workload_fingerprint(const Profile& profile) {
 }
 
 Profile read_workload(const Input& input) {
-  const Json document = parse_workload(input);
+  const Json document = read_json(MappedFile(input.path).bytes(),
+                                  {input.name, "a placement workload", kMostWorkloadBytes,
+                                   "copy it again if it is damaged, or merge its nodes into layers if it is too large"},
+                                  0);
   const Fields workload(document, input.name);
   Profile profile{.name = std::filesystem::path(input.name).filename().string(), .format = "placement"};
   const double capacity = workload.amount("maxSizePerFPGA", std::numeric_limits<double>::max());
@@ -258,7 +245,7 @@ Profile read_workload(const Input& input) {
                     .host_devices = workload.device_count("maxCPUs"),
                     .time_unit = "ms"};
   profile.time_origin = Origin::measured;
-  profile.notes.emplace_back("A workload gives one size for each node, which is shown as weights.");
+  profile.coded_notes.push_back({"workload_sizes_are_weights"});
 
   std::vector<WorkloadNode> nodes = read_nodes(workload, input.name);
   Bytes total = 0;
@@ -284,8 +271,8 @@ bool is_placement(const Input& input) {
                              [&](std::string_view key) { return input.head.find(key) != std::string_view::npos; });
 }
 
-ModelSource open_placement(const Input& input) {
-  return [profile = std::make_shared<const Profile>(read_workload(input))](const ReadOptions&) { return *profile; };
+ParsedModel open_placement(const Input& input) {
+  return {std::make_shared<const SizedModel>(read_workload(input), ModelTraits{ModelKind::workload, "workload"})};
 }
 
 }  // namespace pipefit

@@ -10,8 +10,8 @@
 #include <string>
 #include <utility>
 
+#include "core/task.h"
 #include "pipefit/core/error.h"
-#include "pipefit/core/log.h"
 
 namespace pipefit::poplar {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 /// Calls read(connection, part) for each part. Of several failures the first in the table is reported, on every run.
 void read_parts(const Database& database, const std::string& task, std::size_t parts,
                 const std::function<void(const Database&, std::size_t)>& read) {
-  Progress progress(task, static_cast<std::int64_t>(parts));
+  const Task progress(task, static_cast<std::int64_t>(parts));
   std::vector<std::exception_ptr> failures(parts);
   tbb::parallel_for(std::size_t{0}, parts, [&](std::size_t part) {
     try {

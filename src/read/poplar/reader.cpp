@@ -12,7 +12,6 @@
 
 #include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
-#include "pipefit/profile/saved.h"
 #include "pipefit/read/poplar.h"
 #include "read/poplar/cbor.h"
 #include "read/poplar/database.h"
@@ -72,7 +71,7 @@ void read_schema_version(const Database& database, Profile& profile) {
   const std::string unknown =
       fmt::format("unknown schema version {}: pipefit knows {}.{}", version, kSchemaMajor, kSchemaMinor);
   if (major != kSchemaMajor) throw Error(unknown, "profile with a Poplar SDK 3.x; 3.3 writes the known schema");
-  if (minor != kSchemaMinor) add_warning(profile, unknown + ", and reads this profile as if it were that");
+  if (minor != kSchemaMinor) add_warning(profile, {"poplar_schema_assumed", {unknown}});
   profile.attributes["schema"] = version;
 }
 
@@ -101,7 +100,7 @@ Target read_target(const Database& database) {
 }
 
 /// With no usable debug.cbor there are no owners, and the profile records why it can have no layers.
-Owners find_owners(const NamedFile& debug, const ProgramTree& tree, Profile& profile) {
+Owners find_owners(const NamedFile& debug, const ProgramTree& tree, SizedModel& model) {
   std::vector<std::int64_t> debug_ids;
   for (const ProgramLinks& links : tree.links) debug_ids.push_back(links.debug_id);
   std::string state = "is missing";
@@ -111,11 +110,11 @@ Owners find_owners(const NamedFile& debug, const ProgramTree& tree, Profile& pro
   } catch (const CborCutOff&) {
     state = "is cut off";
   }
-  const std::string cause = fmt::format("{} {}, so the profile has no operation names or layers", debug.name, state);
-  profile.attributes["no_layers"] = cause;
-  profile.attributes["no_layers_remedy"] =
-      "copy the debug.cbor beside profile.pop once the program has exited, or " + compile_with("outputDebugInfo");
-  add_warning(profile, cause);
+  const Note cause{"poplar_without_names", {debug.name, state}};
+  model.traits.no_layers.emplace(
+      in_words(cause),
+      "copy the debug.cbor beside profile.pop once the program has exited, or " + compile_with("outputDebugInfo"));
+  add_warning(model.profile, cause);
   return {};
 }
 
@@ -132,8 +131,10 @@ std::string model_name(const fs::path& file) {
   return folder.empty() ? file.filename().string() : folder;
 }
 
-Profile read_files(const NamedFile& file, const NamedFile& debug) {
-  Profile profile{.name = model_name(file.name), .format = "poplar", .allocation = Allocation::fixed};
+SizedModel read_files(const NamedFile& file, const NamedFile& debug) {
+  SizedModel model{{.name = model_name(file.name), .format = "poplar", .allocation = Allocation::fixed},
+                   {.backend = "poplar", .names = ScopeNames::debug_names, .marks_inputs = false}};
+  Profile& profile = model.profile;
   profile.origin = profile.code_origin = Origin::compiler;
   const Database database = reading(file, [&] { return Database(file.path); });
   const ProgramTree tree = reading(file, [&] {
@@ -144,7 +145,7 @@ Profile read_files(const NamedFile& file, const NamedFile& debug) {
     }
     return read_programs(database, profile);
   });
-  const Owners owners = find_owners(debug, tree, profile);
+  const Owners owners = find_owners(debug, tree, model);
   reading(file, [&] {
     const MergedVariables variables = read_variables(database, tree, profile);
     read_and_check_totals(database, variables, profile);
@@ -153,7 +154,7 @@ Profile read_files(const NamedFile& file, const NamedFile& debug) {
   });
   if (tree.has_cycles) profile.time_origin = Origin::compiler;
   profile.fingerprint = fingerprint_of(profile);
-  return profile;
+  return model;
 }
 
 /// profile.pop if it is there. While Poplar is still writing, the name has a random suffix.
@@ -174,7 +175,7 @@ bool is_debug_info(std::string_view head) {
   return head.substr(1).starts_with("\150contexts") || head.substr(1).starts_with("\153stringTable");
 }
 
-Profile read_input(const Input& input) {
+SizedModel read_input(const Input& input) {
   const NamedFile given{input.path, input.name};
   const fs::path folder = input.is_directory ? input.path : input.path.parent_path();
   const fs::path shown = input.is_directory ? fs::path(input.name) : fs::path(input.name).parent_path();
@@ -195,7 +196,7 @@ Profile read_input(const Input& input) {
 }  // namespace
 }  // namespace poplar
 
-Profile read_poplar(const std::filesystem::path& profile, const std::filesystem::path& debug) {
+SizedModel parse_poplar(const std::filesystem::path& profile, const std::filesystem::path& debug) {
   return poplar::read_files({profile, profile.string()}, {debug, debug.string()});
 }
 
@@ -205,17 +206,9 @@ bool is_poplar(const Input& input) {
   return !poplar::profiles_in(input.path).empty() || std::filesystem::exists(input.path / "debug.cbor", ignored);
 }
 
-ModelSource open_poplar(const Input& input) {
-  const auto profile = std::make_shared<const Profile>(poplar::read_input(input));
-  return [profile, name = input.name](const ReadOptions& options) {
-    if (!options.dimensions.empty()) {
-      throw FixedSizeError(
-          fmt::format("{} has no dimension {}: a Poplar profile has the sizes that it was compiled with", name,
-                      options.dimensions.begin()->first),
-          "leave the dimension out, or compile again at that size");
-    }
-    return *profile;
-  };
+ParsedModel open_poplar(const Input& input) {
+  const auto model = std::make_shared<const SizedModel>(poplar::read_input(input));
+  return {[model](const std::string& /*module*/) { return *model; }, "poplar"};
 }
 
 }  // namespace pipefit

@@ -46,10 +46,8 @@ void compare_with_compiler(Profile& profile, std::string_view what, std::span<co
   if (first.in1 == counted.end()) return;
   std::size_t differing = 0;
   for (std::size_t tile = 0; tile < counted.size(); ++tile) differing += counted[tile] != reported[tile] ? 1 : 0;
-  add_warning(profile,
-              fmt::format("mismatch: the {} bytes of the variables differ from the profile's own on {} of {} "
-                          "tiles (tile {}: {} against {}), so stage figures may be wrong",
-                          what, differing, counted.size(), first.in1 - counted.begin(), *first.in1, *first.in2));
+  add_warning(profile, {"poplar_totals_differ",
+                        {what, differing, counted.size(), first.in1 - counted.begin(), *first.in1, *first.in2}});
 }
 
 void add_gap_notes(Profile& profile) {
@@ -61,21 +59,17 @@ void add_gap_notes(Profile& profile) {
     widest = std::max(widest, totals.with_gaps[tile] - totals.live[tile]);
     overflowing += totals.total[tile] <= capacity && totals.with_gaps[tile] > capacity ? 1 : 0;
   }
-  profile.notes.push_back(
-      fmt::format("stage figures are live bytes, without gaps, which change with each compilation; in this one they "
-                  "take as much as {} of a tile (plan --reserve {} holds that back)",
-                  format_bytes(widest), widest));
+  profile.coded_notes.push_back({"poplar_gaps", {widest}});
   if (overflowing > 0) {
-    profile.notes.push_back(fmt::format("gaps alone overflow {} of {} tiles, which would fit without them", overflowing,
-                                        totals.live.size()));
+    profile.coded_notes.push_back({"poplar_gaps_overflow", {overflowing, totals.live.size()}});
   }
 }
 
 }  // namespace
 
-void add_warning(Profile& profile, const std::string& warning) {
-  log_warning(warning);
-  profile.notes.push_back(warning);
+void add_warning(Profile& profile, const Note& warning) {
+  log_warning(in_words(warning));
+  profile.coded_notes.push_back(warning);
 }
 
 void read_and_check_totals(const Database& database, const MergedVariables& variables, Profile& profile) {
@@ -103,12 +97,11 @@ void read_and_check_totals(const Database& database, const MergedVariables& vari
   }
   profile.reported_peak = std::ranges::max(totals.live);
 
-  const std::size_t notes = profile.notes.size();
+  const std::size_t notes = profile.coded_notes.size();
   compare_with_compiler(profile, "always-live", counted.always, totals.always_live);
   compare_with_compiler(profile, "peak", counted.peak, peak);
-  if (profile.notes.size() == notes) {
-    profile.notes.push_back(fmt::format(
-        "always-live and peak bytes counted from the variables equal the profile's own on all {} tiles", tiles));
+  if (profile.coded_notes.size() == notes) {
+    profile.coded_notes.push_back({"poplar_totals_agree", {tiles}});
   }
 }
 
@@ -138,10 +131,7 @@ void add_common_costs(const MergedVariables& variables, Profile& profile) {
   }
   LiveBytes common = count_live_bytes(profile, true);
   std::ranges::transform(common.always, common.peak, common.always.begin(), std::plus{});
-  profile.notes.push_back(
-      fmt::format("every stage counts the stacks, runtime code and other memory of no operation: "
-                  "up to {} on a tile",
-                  format_bytes(std::ranges::max(common.always))));
+  profile.coded_notes.push_back({"poplar_common_memory", {std::ranges::max(common.always)}});
   add_gap_notes(profile);
 }
 

@@ -9,7 +9,7 @@
 namespace pipefit::poplar {
 
 /// Logs a warning, and keeps it as a note so that a saved profile repeats it.
-void add_warning(Profile& profile, const std::string& warning);
+void add_warning(Profile& profile, const Note& warning);
 
 /// Reads the compiler's totals for each tile, and warns if the variables do not add up to them.
 void read_and_check_totals(const Database& database, const MergedVariables& variables, Profile& profile);

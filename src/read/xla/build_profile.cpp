@@ -6,7 +6,7 @@
 #include <map>
 
 #include "pipefit/core/text.h"
-#include "pipefit/profile/heap_layout.h"
+#include "profile/heap/layout.h"
 #include "read/xla/unroll.h"
 
 namespace pipefit::xla {
@@ -74,7 +74,7 @@ TotalsBySpace estimated_totals(const Module& module, const Flow& flow, const Pro
   const std::vector<OperationId> operations = all_operations(rolled);
   for (std::size_t index = 0; index < spaces.names().size(); ++index) {
     const auto space = static_cast<std::uint8_t>(index);
-    totals[space].add({.bytes = lay_out_heap(rolled, data_flow, operations, space).temporaries});
+    totals[space].add({.bytes = heap::lay_out(rolled, data_flow, operations, false, space).temporaries});
   }
   return totals;
 }
@@ -92,37 +92,31 @@ void add_figures(Profile& profile, TotalsBySpace totals) {
   add("xla", "constants", device.constants);
   add("xla", "thread_local", device.thread_local_bytes);
   for (const auto& [space, total] : totals) add("spaces", profile.spaces[space], total.all);
-  if (totals.size() > 1)
-    profile.notes.emplace_back("the peak is of device memory alone; other spaces are listed apart");
+  if (totals.size() > 1) profile.coded_notes.push_back({"other_memory_spaces"});
 }
 
 void add_notes(Profile& profile, const Compiled& compiled, const Flow& flow, const Scans& scans) {
   const Module& module = compiled.module;
   if (!compiled.assignment) {
-    profile.notes.emplace_back(
-        module.is_scheduled
-            ? "no buffer assignment: temporaries are estimated from the schedule; a dump gives the compiler's own"
-            : "this module is not compiled: with no fusion or schedule yet, the estimate can be far off; use "
-              "lowered.compile().as_text() or a dump");
+    profile.coded_notes.push_back(module.is_scheduled ? Note{"no_buffer_assignment"} : Note{"module_not_compiled"});
   }
   if (module.partitions > 1) {
-    profile.notes.push_back(fmt::format("the program is sharded over {} devices; {}", module.partitions,
-                                        module.is_scheduled ? "figures are for one" : "it is not yet divided"));
+    profile.coded_notes.push_back(
+        {"program_is_sharded",
+         {module.partitions, module.is_scheduled ? "figures are for one" : "it is not yet divided"}});
   }
   for (const Stack& stack : scans.stacks) {
-    profile.notes.push_back(fmt::format(
-        "the scan {} is unrolled into {} layers; a stage with only one may take less than shown, as XLA drops its loop",
-        stack.scope, stack.layers));
+    profile.coded_notes.push_back({"scan_unrolled", {stack.scope, stack.layers}});
   }
   if (std::ranges::any_of(flow.loops, [](const Loop& loop) { return loop.trips == Instruction::kUnknown; })) {
-    profile.notes.emplace_back("a loop has no known trip count: its time is that of one iteration");
+    profile.coded_notes.push_back({"trip_count_unknown"});
   }
   if (std::ranges::all_of(module.instructions, [](const Instruction& each) { return each.op_name.empty(); })) {
-    profile.notes.emplace_back("the module has no op_name metadata: roles are guessed and no backward pass is found");
+    profile.coded_notes.push_back({"no_op_names"});
   }
 }
 
-std::string fingerprint(const Module& module, const Flow& flow, const Meaning& meaning) {
+std::string fingerprint(const Module& module, const Flow& flow, const PhasesAndRoles& meaning) {
   StableHash hash;
   hash.add(module.name);
   for (ValueId id = 0; id < flow.values.size(); ++id) {
@@ -134,16 +128,16 @@ std::string fingerprint(const Module& module, const Flow& flow, const Meaning& m
 
 }  // namespace
 
-Profile build_profile(const Compiled& compiled) {
+SizedModel build_profile(const Compiled& compiled) {
   const Module& module = compiled.module;
-  const Facts facts(module);
-  const Flow flow = flatten(module, facts, compiled.assignment);
-  const Meaning meaning = interpret(module, facts, flow);
+  const InstructionProperties properties(module);
+  const Flow flow = flatten(module, properties, compiled.assignment);
+  const PhasesAndRoles meaning = interpret(module, properties, flow);
   const Scans scans = find_scans(module, flow, meaning);
   Spaces spaces(module, compiled.assignment);
   // Nothing is fused from one iteration of a scan to the next.
   const Seams seams = scans.scans.empty() ? find_seams(module, flow, meaning) : Seams{};
-  Profile profile = unroll(module, facts, flow, meaning, scans, seams, spaces);
+  Profile profile = unroll(module, properties, flow, meaning, scans, seams, spaces);
 
   TotalsBySpace totals;
   if (compiled.assignment) {
@@ -152,18 +146,20 @@ Profile build_profile(const Compiled& compiled) {
     totals = estimated_totals(module, flow, profile, spaces);
   } else {
     const Scans none{.stack_of = std::vector(flow.values.size(), kNone)};
-    totals = estimated_totals(module, flow, unroll(module, facts, flow, meaning, none, seams, spaces), spaces);
+    totals = estimated_totals(module, flow, unroll(module, properties, flow, meaning, none, seams, spaces), spaces);
   }
   profile.format = "xla";
   profile.fingerprint = fingerprint(module, flow, meaning);
   profile.target.name = spaces.is_tpu() ? "tpu" : "";
   profile.spaces = spaces.names();
   profile.origin = compiled.assignment ? Origin::compiler : Origin::estimated;
-  profile.attributes["module"] = module.name;
-  if (scans.scans.empty() && is_breadth_first(module)) profile.attributes[kScheduleAttribute] = kBreadthFirst;
+  profile.name = profile.attributes["module"] = module.name;
   add_figures(profile, std::move(totals));
   add_notes(profile, compiled, flow, scans);
-  return profile;
+  return {std::move(profile),
+          {.backend = "xla",
+           .names = ScopeNames::other_framework,
+           .breadth_first = scans.scans.empty() && is_breadth_first(module)}};
 }
 
 }  // namespace pipefit::xla

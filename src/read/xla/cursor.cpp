@@ -7,6 +7,7 @@
 #include <charconv>
 #include <string>
 
+#include "pipefit/core/text.h"
 #include "read/xla/malformed.h"
 #include "read/xla/shape.h"
 
@@ -31,10 +32,7 @@ bool contains(const CharacterSet& set, char c) { return set[static_cast<unsigned
 
 }  // namespace
 
-Cursor::Cursor(std::string_view text) : text_(text) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  position_ = text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0;
-}
+Cursor::Cursor(std::string_view text) : text_(without_byte_order_mark(text)) {}
 
 char Cursor::peek_past_blanks() {
   while (position_ < text_.size()) {
@@ -183,7 +181,7 @@ std::size_t Cursor::line() const {
 
 void Cursor::fail(std::string_view expected) const {
   if (rest().find('\n') == std::string_view::npos && rest().size() < 16) {
-    throw Malformed(fmt::format("the file is cut off: it ends where {} should follow", expected));
+    throw CutOff(fmt::format("the file is cut off: it ends where {} should follow", expected));
   }
   std::string found(rest().substr(0, std::min<std::size_t>(rest().find_first_of("\r\n"), 24)));
   std::ranges::replace_if(found, [](char c) { return c < ' ' || c > '~'; }, '?');

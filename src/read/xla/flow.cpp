@@ -31,7 +31,7 @@ AsyncElements async_elements(std::string_view type) {
 
 class Flattener {
  public:
-  Flattener(const Module& module, const Facts& facts) : module_(module), facts_(facts) {}
+  Flattener(const Module& module, const InstructionProperties& properties) : module_(module), properties_(properties) {}
 
   Flow run() && {
     const Computation& entry = module_.computations[module_.entry];
@@ -206,14 +206,14 @@ class Flattener {
     for (std::size_t i = 0; i < operands.size(); ++i) {
       if (operands[i].size() != 1) continue;
       const ValueId operand = operands[i].front();
-      const OperandUse use = facts_.use(instruction, i);
+      const OperandUse use = properties_.use(instruction, i);
       if (use.sliced_extent > 0) sliced_.push_back({operand, use.sliced_extent});
       if (use.elementwise && !result.empty() && flow_.values[operand].shape == flow_.values[result.front()].shape) {
         node.reusable.push_back(operand);
       }
     }
     for (std::size_t leaf = 0; leaf < result.size(); ++leaf) {
-      const std::uint32_t operand = facts_.updated_operand(instruction, leaf);
+      const std::uint32_t operand = properties_.updated_operand(instruction, leaf);
       if (operand != kNone && operands[operand].size() == 1) flow_.values[result[leaf]].base = operands[operand][0];
     }
     for (const Alias& alias : module_.aliases_of(instruction)) {
@@ -375,7 +375,7 @@ class Flattener {
   }
 
   const Module& module_;
-  const Facts& facts_;
+  const InstructionProperties& properties_;
   Flow flow_;
   std::vector<ValueId> replacement_;  ///< Loop state that the body never changes is the value that came in.
   std::vector<SlicedUse> sliced_;
@@ -418,8 +418,9 @@ ValueId Flow::origin(ValueId value) const {
   return value;
 }
 
-Flow flatten(const Module& module, const Facts& facts, const std::optional<Assignment>& assignment) {
-  Flow flow = Flattener(module, facts).run();
+Flow flatten(const Module& module, const InstructionProperties& properties,
+             const std::optional<Assignment>& assignment) {
+  Flow flow = Flattener(module, properties).run();
   if (assignment) attach(module, *assignment, flow);
   return flow;
 }

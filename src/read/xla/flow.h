@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "read/xla/assignment.h"
-#include "read/xla/facts.h"
+#include "read/xla/instruction_properties.h"
 #include "read/xla/module.h"
 
 namespace pipefit::xla {
@@ -72,7 +72,8 @@ struct Flow {
 };
 
 /// Throws Malformed if shapes and tuples do not agree, or past the limits on nesting and size.
-[[nodiscard]] Flow flatten(const Module& module, const Facts& facts, const std::optional<Assignment>& assignment);
+[[nodiscard]] Flow flatten(const Module& module, const InstructionProperties& properties,
+                           const std::optional<Assignment>& assignment);
 
 /// Whether the entry computation is in the breadth-first order that XLA gives CPU programs.
 [[nodiscard]] bool is_breadth_first(const Module& module);

@@ -54,7 +54,7 @@ class HloParser {
       }
     } catch (const Malformed& fault) {
       const bool is_last_line = in_.rest().find('\n') == std::string_view::npos;
-      const bool says_cut_off = std::string_view(fault.what()).starts_with("the file is cut off");
+      const bool says_cut_off = dynamic_cast<const CutOff*>(&fault) != nullptr;
       throw Malformed(fmt::format("line {}: {}{}", in_.line(),
                                   is_last_line && !says_cut_off ? "the file is cut off: " : "", fault.what()));
     }

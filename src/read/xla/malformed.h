@@ -10,4 +10,10 @@ class Malformed : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Its message already says that the file ends too soon.
+class CutOff : public Malformed {
+ public:
+  using Malformed::Malformed;
+};
+
 }  // namespace pipefit::xla

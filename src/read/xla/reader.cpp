@@ -7,10 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/text.h"
-#include "pipefit/profile/saved.h"
 #include "read/readers.h"
 #include "read/xla/build_profile.h"
 #include "read/xla/cursor.h"
@@ -73,7 +72,7 @@ auto naming(const std::string& file, const Read& read) {
 struct Candidate {
   std::string label;
   std::function<Bytes()> size;
-  std::function<Profile()> read;
+  std::function<SizedModel()> read;
 };
 
 Bytes total_of(const Assignment& assignment) {
@@ -85,15 +84,15 @@ Bytes total_of(const Assignment& assignment) {
 Candidate proto_candidate(std::string label, const std::string& file, const std::function<Compiled()>& parse) {
   const auto size = [=] {
     const Compiled compiled = parse();
-    return compiled.assignment ? total_of(*compiled.assignment) : *build_profile(compiled).reported_peak;
+    return compiled.assignment ? total_of(*compiled.assignment) : *build_profile(compiled).profile.reported_peak;
   };
   return {.label = std::move(label),
           .size = [=] { return naming(file, size); },
           .read = [=] { return naming(file, [&] { return build_profile(parse()); }); }};
 }
 
-Profile read_text(const MappedFile& text, const std::string& file,
-                  const std::optional<std::filesystem::path>& assignment_path) {
+SizedModel read_text(const MappedFile& text, const std::string& file,
+                     const std::optional<std::filesystem::path>& assignment_path) {
   Compiled compiled{.module = naming(file, [&] { return parse_hlo_text(text.bytes()); })};
   std::optional<MappedFile> assignment;
   if (assignment_path) {
@@ -107,7 +106,7 @@ Candidate text_candidate(std::string label, const std::string& file, const std::
                          const std::optional<std::filesystem::path>& assignment) {
   const auto read = [=] { return read_text(*text, file, assignment); };
   const auto size = [=] {
-    if (!assignment) return *read().reported_peak;
+    if (!assignment) return *read().profile.reported_peak;
     return naming(assignment->string(),
                   [&] { return total_of(parse_assignment_text(MappedFile(*assignment).bytes())); });
   };
@@ -172,12 +171,12 @@ std::vector<const Candidate*> matching(const std::vector<Candidate>& candidates,
   return found;
 }
 
-Profile read_largest(const std::vector<Candidate>& candidates, const std::string& file, const std::string& wanted) {
+SizedModel read_largest(const std::vector<Candidate>& candidates, const std::string& file, const std::string& wanted) {
   const std::vector<const Candidate*> found = matching(candidates, wanted);
   if (found.empty()) {
     std::vector<std::string> labels(candidates.size());
     std::ranges::transform(candidates, labels.begin(), &Candidate::label);
-    throw Error(fmt::format("{} has no module '{}'", file, wanted), "give --module one of: " + list_some(labels, 20));
+    throw failure("unknown_module", {file, wanted, list_some(labels, 20)});
   }
   if (found.size() == 1) return found.front()->read();
   std::vector<std::pair<Bytes, const Candidate*>> by_size;
@@ -188,11 +187,10 @@ Profile read_largest(const std::vector<Candidate>& candidates, const std::string
   for (const auto& [bytes, each] : std::span(by_size).subspan(1)) {
     others.push_back(fmt::format("{} ({})", each->label, format_bytes(bytes)));
   }
-  Profile profile = by_size.front().second->read();
-  profile.notes.insert(profile.notes.begin(),
-                       fmt::format("this is {}, the largest of {} modules; choose another with --module: {}",
-                                   by_size.front().second->label, found.size(), list_some(others, 3)));
-  return profile;
+  SizedModel model = by_size.front().second->read();
+  std::vector<Note>& notes = model.profile.coded_notes;
+  notes.insert(notes.begin(), {"largest_module", {by_size.front().second->label, found.size(), list_some(others, 3)}});
+  return model;
 }
 
 /// A lone module answers to its own name.
@@ -216,28 +214,17 @@ bool is_xla(const Input& input) {
          xla::sniff_proto(input.head) != xla::ProtoKind::kNotXla || xla::is_out_of_memory_log(input);
 }
 
-ModelSource open_xla(const Input& input) {
+ParsedModel open_xla(const Input& input) {
   std::vector<xla::Candidate> candidates;
   if (input.is_directory) {
     for (const xla::DumpFile& dump : xla::dump_files(input.path)) add_candidates(dump, dump.path.string(), candidates);
   } else {
     add_candidates(xla::DumpFile{.label = xla::label_of_file(input), .path = input.path}, input.name, candidates);
   }
-  return [candidates = std::move(candidates), file = input.name](const ReadOptions& options) {
-    if (!options.dimensions.empty()) {
-      throw FixedSizeError(fmt::format("{} has no dimension {}: an XLA program has the sizes that it was compiled with",
-                                       file, options.dimensions.begin()->first),
-                           "leave the dimension out, or compile again at that size");
-    }
-    Profile profile = read_largest(candidates, file, options.module);
-    profile.name = profile.attributes.at("module");
-    if (options.training && !has_backward_pass(profile)) {
-      profile.notes.emplace_back(
-          "this program has no backward pass, so training is a rough estimate that stashes every activation; dump the "
-          "training step for the compiler's figures");
-    }
-    return profile;
-  };
+  return {[candidates = std::move(candidates), file = input.name](const std::string& module) {
+            return read_largest(candidates, file, module);
+          },
+          "xla"};
 }
 
 }  // namespace pipefit

@@ -24,7 +24,7 @@ std::optional<std::string_view> below(std::string_view scope, std::string_view p
 }
 
 /// The loop's own scope and the module that its whole body is in, or `layers` if there is no such module.
-std::string stack_scope(const Loop& loop, const Meaning& meaning) {
+std::string stack_scope(const Loop& loop, const PhasesAndRoles& meaning) {
   const std::string& outer = meaning.scopes[loop.end];
   std::string_view module;
   for (NodeId id = loop.first; id < loop.end; ++id) {
@@ -40,7 +40,7 @@ std::string stack_scope(const Loop& loop, const Meaning& meaning) {
   return fmt::format("{}{}{}", outer, outer.empty() ? "" : "/", module.empty() ? "layers" : module);
 }
 
-std::vector<Scan> loops_over_weights(const Flow& flow, const Meaning& meaning) {
+std::vector<Scan> loops_over_weights(const Flow& flow, const PhasesAndRoles& meaning) {
   std::vector<Scan> scans;
   for (const Loop& loop : flow.loops) {
     const auto is_weight = [&](ValueId value) { return meaning.weights[value] != kNone; };
@@ -101,7 +101,7 @@ class Likeness {
 
 }  // namespace
 
-Scans find_scans(const Module& module, const Flow& flow, const Meaning& meaning) {
+Scans find_scans(const Module& module, const Flow& flow, const PhasesAndRoles& meaning) {
   Scans found{.scans = loops_over_weights(flow, meaning)};
   found.stack_of.assign(flow.values.size(), kNone);
   if (found.scans.empty()) return found;

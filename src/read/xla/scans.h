@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "read/xla/flow.h"
-#include "read/xla/meaning.h"
+#include "read/xla/phases_and_roles.h"
 
 namespace pipefit::xla {
 
@@ -31,7 +31,7 @@ struct Scans {
 };
 
 /// Finds the outermost loops that take one slice of a weight in each iteration.
-[[nodiscard]] Scans find_scans(const Module& module, const Flow& flow, const Meaning& meaning);
+[[nodiscard]] Scans find_scans(const Module& module, const Flow& flow, const PhasesAndRoles& meaning);
 
 /// The scope of an operation of `layer`, given its scope inside the loop.
 [[nodiscard]] std::string scope_in_layer(const Stack& stack, std::uint32_t layer, std::string_view scope);

@@ -59,7 +59,7 @@ class ScopeLayers {
 
 class SeamFinder {
  public:
-  SeamFinder(const Module& module, const Flow& flow, const Meaning& meaning)
+  SeamFinder(const Module& module, const Flow& flow, const PhasesAndRoles& meaning)
       : module_(module), flow_(flow), meaning_(meaning), layers_(meaning.scopes) {
     for (const std::string& scope : meaning.scopes) layer_of_node_.push_back(layers_.of(scope));
   }
@@ -244,7 +244,7 @@ class SeamFinder {
 
   const Module& module_;
   const Flow& flow_;
-  const Meaning& meaning_;
+  const PhasesAndRoles& meaning_;
   ScopeLayers layers_;
   std::vector<std::uint32_t> layer_of_node_;
   boost::unordered_flat_map<std::string_view, Label> labels_;  ///< By name, without its primitive.
@@ -259,7 +259,7 @@ class SeamFinder {
 
 }  // namespace
 
-Seams find_seams(const Module& module, const Flow& flow, const Meaning& meaning) {
+Seams find_seams(const Module& module, const Flow& flow, const PhasesAndRoles& meaning) {
   return SeamFinder(module, flow, meaning).run();
 }
 

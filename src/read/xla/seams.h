@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "read/xla/meaning.h"
+#include "read/xla/phases_and_roles.h"
 
 namespace pipefit::xla {
 
@@ -36,6 +36,6 @@ struct Seams {
 };
 
 /// A layer is here the outermost scope that is numbered like its siblings, such as `model/layers_3`.
-[[nodiscard]] Seams find_seams(const Module& module, const Flow& flow, const Meaning& meaning);
+[[nodiscard]] Seams find_seams(const Module& module, const Flow& flow, const PhasesAndRoles& meaning);
 
 }  // namespace pipefit::xla

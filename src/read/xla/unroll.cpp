@@ -35,10 +35,10 @@ std::string source_of(const Instruction& instruction) {
 
 class Unroller {
  public:
-  Unroller(const Module& module, const Facts& facts, const Flow& flow, const Meaning& meaning, const Scans& scans,
-           const Seams& seams, Spaces& spaces)
+  Unroller(const Module& module, const InstructionProperties& properties, const Flow& flow,
+           const PhasesAndRoles& meaning, const Scans& scans, const Seams& seams, Spaces& spaces)
       : module_(module),
-        facts_(facts),
+        properties_(properties),
         flow_(flow),
         meaning_(meaning),
         scans_(scans),
@@ -241,7 +241,7 @@ class Unroller {
     Operation operation{.name = name_in(slice, instruction.name),
                         .scope = scope_in(slice, meaning_.scopes[id]),
                         .type = std::string(instruction.type),
-                        .source = source_of(facts_.named(instruction)),
+                        .source = source_of(properties_.named(instruction)),
                         .steps = {step_, step_ + 1},
                         .phase = meaning_.phases[id]};
     // A fusion with a seam may read a weight for another layer.
@@ -265,7 +265,7 @@ class Unroller {
       link_storage(node, output, operation.outputs.back(), slice);
     }
     const double runs = in_scan ? node.runs / layers_of(slice) : node.runs;
-    operation.work = {.flops = facts_.flops(instruction) * node.runs / layers_of(slice),
+    operation.work = {.flops = properties_.flops(instruction) * node.runs / layers_of(slice),
                       .bytes_moved = bytes_moved(instruction, operation) * runs};
     if (const auto reads = seams_.reads.find(id); reads != seams_.reads.end()) {
       operation.inputs = variables_read(reads->second);
@@ -383,9 +383,9 @@ class Unroller {
   }
 
   const Module& module_;
-  const Facts& facts_;
+  const InstructionProperties& properties_;
   const Flow& flow_;
-  const Meaning& meaning_;
+  const PhasesAndRoles& meaning_;
   const Scans& scans_;
   const Seams& seams_;
   Spaces& spaces_;
@@ -402,9 +402,9 @@ class Unroller {
 
 }  // namespace
 
-Profile unroll(const Module& module, const Facts& facts, const Flow& flow, const Meaning& meaning, const Scans& scans,
-               const Seams& seams, Spaces& spaces) {
-  return Unroller(module, facts, flow, meaning, scans, seams, spaces).run();
+Profile unroll(const Module& module, const InstructionProperties& properties, const Flow& flow,
+               const PhasesAndRoles& meaning, const Scans& scans, const Seams& seams, Spaces& spaces) {
+  return Unroller(module, properties, flow, meaning, scans, seams, spaces).run();
 }
 
 }  // namespace pipefit::xla

@@ -8,7 +8,7 @@
 #include <set>
 #include <unordered_set>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
 #include "pipefit/graph/shapes.h"
@@ -79,7 +79,7 @@ const onnx::ValueInfoProto& assigned_input(const Declarations& inputs, const std
   if (found != nullptr) return *found;
   const std::string advice = names.empty() ? "the model takes no input" : "its inputs are: " + list_some(names, 12);
   if (assignment.find('=') == std::string::npos) {
-    throw Error(fmt::format("--input {} is not of the form NAME=FILE.npy", assignment), advice);
+    throw failure("bad_input_assignment", {assignment, advice});
   }
   throw Error(fmt::format("the model has no input '{}'", assignment.substr(0, assignment.find('='))), advice);
 }
@@ -108,9 +108,7 @@ Declarations batched_inputs(const onnx::GraphProto& graph, const NamedTensors& i
 /// How many micro-batches the rows allow, up to `count`.
 int possible_count(const Declarations& batched, const NamedTensors& inputs, int count) {
   if (batched.empty()) {
-    throw Error(
-        fmt::format("no input has a first axis that {} micro-batches can divide", count),
-        fmt::format("where the model fixes that axis, give {} times its rows; or use --micro-batches 1", count));
+    throw failure("no_batch_axis", {count});
   }
   const std::string& first = batched.front()->name();
   const std::int64_t rows = inputs.at(first).layout().shape.front();
@@ -167,7 +165,7 @@ NamedTensors read_inputs(const onnx::GraphProto& graph, std::span<const std::str
   for (const std::string& assignment : assignments) {
     const onnx::ValueInfoProto& input = assigned_input(declared, assignment);
     if (inputs.contains(input.name())) {
-      throw Error(fmt::format("input '{}' is given twice", input.name()), "give each --input once");
+      throw failure("input_given_twice", {input.name()});
     }
     require_numeric_input(input);
     const std::string path = assignment.substr(input.name().size() + 1);
@@ -187,8 +185,7 @@ NamedTensors read_inputs(const onnx::GraphProto& graph, std::span<const std::str
     if (!inputs.contains(input->name())) missing.push_back(input->name());
   }
   if (!partial && !missing.empty()) {
-    throw Error("the model needs values for these inputs: " + list_some(missing, 12),
-                fmt::format("give --input {}=FILE.npy, or --random-inputs", missing.front()));
+    throw failure("inputs_missing", {list_some(missing, 12), missing.front()});
   }
   return inputs;
 }
@@ -204,8 +201,7 @@ std::vector<NamedTensors> divide_batch(const onnx::GraphProto& graph, const Name
     for (int batch = 0; batch < count; ++batch) {
       const std::int64_t size = (rows / count) + (batch < rows % count ? 1 : 0);
       const Tensor& part = batches[batch][input->name()] = whole.rows(first, size);
-      check_shape(*input, part.layout(), 0, "a micro-batch",
-                  "the model fixes the first axis: give that many rows for each of the --micro-batches");
+      check_shape(*input, part.layout(), 0, "a micro-batch", in_words({"rows_for_each_micro_batch"}));
       first += size;
     }
   }

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/regex.h"
@@ -145,9 +145,7 @@ TensorLayout joined_layout(const std::filesystem::path& path, std::span<const Te
     rows += layout.shape.empty() ? 1 : layout.shape.front();
     if (!layout.shape.empty() && !whole.shape.empty()) layout.shape.front() = whole.shape.front();
     if (layout != whole) {
-      throw Error(fmt::format("cannot write {}: {} and {} do not join along the first axis", path.string(),
-                              whole.text(), part.layout().text()),
-                  "use --micro-batches 1 for a model whose outputs do not start with the batch");
+      throw failure("outputs_do_not_join", {path.string(), whole.text(), part.layout().text()});
     }
   }
   whole.shape.resize(std::max<std::size_t>(whole.shape.size(), 1));

@@ -7,7 +7,7 @@
 #include <optional>
 #include <unordered_set>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/core/text.h"
 #include "pipefit/graph/nodes.h"
 #include "pipefit/graph/shapes.h"
@@ -69,8 +69,7 @@ void add_missing_inputs(NamedTensors& inputs, const graph::Model& model, const g
     const std::string name(model.tensor(input).name);
     if (inputs.contains(name)) continue;
     if (!shapes[input].resolved()) {
-      throw Error(fmt::format("the shape of input '{}' is unknown", name),
-                  fmt::format("give --input {}=FILE.npy", name));
+      throw failure("input_shape_unknown", {name});
     }
     const Tensor& tensor = inputs[name] = Tensor(TensorLayout{shapes[input].element, shapes[input].dims});
     fill_random(tensor.bytes(), tensor.layout().type, plausible_input(model, shapes, input), seed, name);

@@ -14,6 +14,7 @@
 #include <malloc.h>
 #endif
 
+#include "core/failure.h"
 #include "pipefit/graph/tensor_data.h"
 #include "pipefit/runtime/failure.h"
 
@@ -96,9 +97,7 @@ class Meter::Charge {
   Charge(std::shared_ptr<Count> count, Bytes bytes) : count_(std::move(count)), bytes_(bytes) {
     const std::scoped_lock lock(count_->mutex);
     if (count_->limit && bytes > *count_->limit - count_->in_use) {
-      throw OutOfMemory(fmt::format("out of memory: {} more were needed, with {} of {} in use", format_bytes(bytes),
-                                    format_bytes(count_->in_use), format_bytes(*count_->limit)),
-                        "use more --devices, more --memory or smaller micro-batches");
+      throw failure<OutOfMemory>("out_of_memory", {bytes, count_->in_use, *count_->limit});
     }
     count_->in_use = checked_add(count_->in_use, bytes);
     count_->peak = std::max(count_->peak, count_->in_use);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/failure.h"
 #include "pipefit/graph/tensor_data.h"
 #include "pipefit/runtime/failure.h"
 #include "runtime/data/random.h"
@@ -31,9 +32,8 @@ TensorLayout layout_of(const onnx::TensorProto& initializer) {
 
 void check_weight(const onnx::TensorProto& initializer, const WeightSource& source) {
   if (source.random || graph::has_data(initializer, source.folder)) return;
-  throw Error(fmt::format("{}, which holds the weight {}, is absent",
-                          graph::external_data(initializer, source.folder)->file.string(), initializer.name()),
-              "put it beside the model, or run with --random-weights");
+  throw failure("weight_file_absent",
+                {graph::external_data(initializer, source.folder)->file.string(), initializer.name()});
 }
 
 void load_weight(const onnx::TensorProto& initializer, const WeightSource& source, std::span<std::byte> destination) {

@@ -7,10 +7,12 @@
 #include <set>
 #include <utility>
 
+#include "core/task.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
 #include "pipefit/runtime/npy.h"
 #include "pipefit/runtime/stages.h"
+#include "runtime/planning.h"
 
 namespace pipefit {
 namespace {
@@ -122,7 +124,7 @@ void run_stage(StageContext& stage, const graph::ModelSplit& split, std::span<co
   Session session(split.stages[stage.index()], weights, stage.meter(), options.sessions.at(stage.index()));
   const Routes routes = routes_of(split, stage.index());
   std::vector<std::vector<Tensor>> results(routes.outputs.size());
-  std::optional<Progress> progress;
+  std::optional<Task> progress;
 
   stage.start_clock();
   if (stage.index() == 0) progress.emplace("running", options.micro_batches);
@@ -148,8 +150,10 @@ std::optional<RunReport> run_pipeline(const graph::ModelSplit& split, std::span<
                                       const PipelineOptions& options) {
   std::vector<std::optional<Bytes>> limits = options.limits;
   limits.resize(split.stages.size());
-  std::optional<RunReport> report =
-      run_stages(limits, [&](StageContext& stage) { run_stage(stage, split, batches, options); });
+  std::optional<RunReport> report = run_stages(limits, [&, &callbacks = CallbackScope::current()](StageContext& stage) {
+    const CallbackScope scope(callbacks);
+    run_stage(stage, split, batches, options);
+  });
   if (report) report->micro_batches = options.micro_batches;
   return report;
 }
@@ -186,8 +190,8 @@ RunReport operation_timeline(const Profile& profile) {
   return {.stages = {stage}, .seconds = stage.seconds};
 }
 
-std::vector<std::string> runtime_notes(const graph::Model& model, const Dimensions& dimensions,
-                                       std::span<const SessionOptions> sessions) {
+std::vector<Note> differences_from_plan(const graph::Model& model, const Dimensions& dimensions,
+                                        std::span<const SessionOptions> sessions) {
   const graph::Shapes shapes = graph::infer_shapes(model, dimensions);
   const auto on_cpu = [](const SessionOptions& session) { return is_cpu_provider(session.provider); };
   const auto has_type = [&](std::int32_t type) {
@@ -196,27 +200,22 @@ std::vector<std::string> runtime_notes(const graph::Model& model, const Dimensio
     }
     return false;
   };
-  std::vector<std::string> notes;
+  std::vector<Note> notes;
   if (std::ranges::any_of(sessions, on_cpu) && has_type(onnx::TensorProto::FLOAT16)) {
-    notes.emplace_back(
-        "the CPU provider computes float16 in float32: the measured memory includes float32 copies that the plan does "
-        "not, and times are not those of a float16 device");
+    notes.push_back({"cpu_widens_float16"});
   }
   if (std::ranges::any_of(sessions, on_cpu) && has_type(onnx::TensorProto::BFLOAT16)) {
-    notes.emplace_back(
-        "the CPU provider lacks bfloat16 kernels: it can cast and move such tensors, not compute on them");
+    notes.push_back({"cpu_lacks_bfloat16"});
   }
   if (std::ranges::any_of(sessions, [](const SessionOptions& session) { return session.threads > 1; }) &&
       std::ranges::any_of(model.graph().node(), [](const onnx::NodeProto& node) { return node.op_type() == "Conv"; })) {
-    notes.emplace_back("a convolution may take working space for each thread, and the plan counts it for one");
+    notes.push_back({"convolution_space_per_thread"});
   }
   if (std::ranges::any_of(sessions, &SessionOptions::optimize)) {
-    notes.emplace_back(
-        "ONNX Runtime rewrote the graph, so what ran is not what was planned; the measured memory takes its weights "
-        "from the growth of the heap, and is approximate");
+    notes.push_back({"graph_was_rewritten"});
   }
   if (!std::ranges::all_of(sessions, on_cpu)) {
-    notes.emplace_back("only host memory is measured, not that of a provider's device");
+    notes.push_back({"only_host_memory_measured"});
   }
   return notes;
 }

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "output/common.h"
 #include "output/json.h"
+#include "output/profile_text.h"
 #include "pipefit/core/text.h"
 
 namespace pipefit {

@@ -11,6 +11,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "core/failure.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
 #include "pipefit/graph/extract.h"
@@ -207,9 +208,7 @@ void Session::State::load(const std::string& bytes, const Ort::SessionOptions& s
 Tensor Session::State::take_output(const Ort::Value& value, const std::string& name) {
   if (!value.HasValue() || !value.IsTensor() ||
       value.GetTensorTypeAndShapeInfo().GetElementType() == ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING) {
-    throw Error(fmt::format("'{}' is not a numeric tensor, so it cannot leave a stage", name),
-                "cut elsewhere with --split or --devices; if it is an output of the model, run the files from pipefit "
-                "split instead");
+    throw failure("tensor_cannot_leave_stage", {name});
   }
   const Ort::TensorTypeAndShapeInfo info = value.GetTensorTypeAndShapeInfo();
   TensorLayout layout{model_type(info.GetElementType()), info.GetShape()};
@@ -225,11 +224,9 @@ void Session::State::fail(const std::string& action, const Ort::Exception& error
   allocator.rethrow_failure();
   std::string message(trim(error.what()));
   std::ranges::replace(message, '\n', ' ');
-  throw Error(fmt::format("ONNX Runtime cannot {}: {}", action, message),
-              error.GetOrtErrorCode() == ORT_NOT_IMPLEMENTED
-                  ? "it has no kernel for that operator, type and opset (on the CPU, almost none for bfloat16): "
-                    "export with float32 or another opset, or choose another --provider"
-                  : "check the inputs, and that the whole model runs in ONNX Runtime");
+  throw failure(
+      "onnxruntime_failed",
+      {action, message, error.GetOrtErrorCode() == ORT_NOT_IMPLEMENTED ? Note{"no_kernel"} : Note{"check_inputs"}});
 }
 
 Session::Session(onnx::ModelProto model, const WeightSource& weights, const Meter& meter, const SessionOptions& options)

@@ -13,6 +13,7 @@
 #include <thread>
 #include <utility>
 
+#include "core/failure.h"
 #include "pipefit/core/text.h"
 #include "pipefit/runtime/failure.h"
 #include "pipefit/runtime/stages.h"
@@ -212,9 +213,7 @@ std::optional<Rank> launched_rank() {
 std::optional<RunReport> run_stages(const Limits& limits, const StageBody& body) {
   const Rank rank = launched_rank().value_or(Rank{});
   if (rank.count > 1 && rank.count != std::ssize(limits)) {
-    throw Error(fmt::format("the plan has {}, but the job has {}", count_of(std::ssize(limits), "stage"),
-                            count_of(rank.count, "rank")),
-                fmt::format("start one rank for each stage: mpirun -n {}, or --devices {}", limits.size(), rank.count));
+    throw failure("ranks_and_stages_differ", {std::ssize(limits), rank.count, limits.size()});
   }
   RunReport report{.stages =
                        rank.count > 1 ? run_as_rank(rank.index, limits, body) : run_in_this_process(limits, body)};

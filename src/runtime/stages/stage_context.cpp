@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/failure.h"
 #include "pipefit/core/text.h"
 #include "pipefit/runtime/failure.h"
 #include "pipefit/runtime/stages.h"
@@ -49,8 +50,7 @@ void StageContext::require_agreement(const std::string& fingerprint) {
   if (index_ != 0) transport_->send(index_, 0, tag, {text_tensor(fingerprint)});
   for (int stage = 1; stage < count_ && index_ == 0; ++stage) {
     if (text_of(receive(stage, tag, false).at(0)) == fingerprint) continue;
-    throw Error(fmt::format("rank {} has another model, plan or batch than rank 0", stage),
-                "give every rank the same files and options, or one saved --plan");
+    throw failure("ranks_disagree", {stage});
   }
 }
 

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "core/failure.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
 
@@ -17,8 +18,6 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 constexpr std::string_view kCheckpointFormat = "pipefit-checkpoint";
 constexpr std::string_view kCheckpointVersion = "1";
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
-constexpr std::string_view kStartAfresh =
-    "resume with the model and options that wrote it, or name another --checkpoint";
 
 std::string_view type_name(std::int32_t type) {
   switch (type) {
@@ -51,7 +50,7 @@ StateEntry losses_entry(std::size_t steps) {
 }
 
 [[noreturn]] void refuse_damaged(const std::filesystem::path& path) {
-  refuse_checkpoint(path, "it is damaged, or not a checkpoint of pipefit train", "name another --checkpoint");
+  throw failure("checkpoint_damaged", {path.string()});
 }
 
 /// The settings that the file has another value for.
@@ -115,7 +114,7 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path, const RunI
                         "use the release of pipefit that wrote it");
     }
     if (const auto names = differences(metadata, identity.required); !names.empty()) {
-      refuse_checkpoint(path, fmt::format("it was written with another {}", list_some(names)), kStartAfresh);
+      throw failure("cannot_resume", {path.string(), fmt::format("it was written with another {}", list_some(names))});
     }
     changes_ = differences(metadata, identity.expected);
     const auto locate = [&](const std::string& name) {

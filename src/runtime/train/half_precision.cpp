@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "pipefit/graph/nodes.h"
-#include "pipefit/profile/data_flow.h"
+#include "profile/live_ranges.h"
 #include "runtime/train/routing.h"
 
 namespace pipefit::training {
@@ -87,7 +87,7 @@ void count_float32_copies(Profile& profile, const graph::ShapedModel& whole) {
     operation.touched.push_back(profile.variables.add(
         {.name = operation.name + " (float32)", .role = Role::scratch, .bytes = std::max(2 * in, out) + out}));
   }
-  derive_liveness(profile);
+  set_live_ranges(profile);
 }
 
 }  // namespace pipefit::training

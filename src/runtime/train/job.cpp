@@ -7,11 +7,12 @@
 #include <map>
 #include <utility>
 
-#include "pipefit/core/error.h"
+#include "backend/onnxruntime/profiles.h"
+#include "core/failure.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
-#include "pipefit/read/onnx_training.h"
 #include "pipefit/runtime/train.h"
+#include "runtime/planning.h"
 #include "runtime/train/half_precision.h"
 
 namespace pipefit {
@@ -57,8 +58,7 @@ std::vector<TrainingData> divide_samples(const graph::Model& model, const Traini
   std::int64_t first = 0;
   for (NamedTensors& inputs : divide_batch(with_free_batch(model, data.inputs, samples), data.inputs, count)) {
     const std::int64_t rows = sample_count(model, inputs) * (target_rows / samples);
-    if (first + rows > target_rows)
-      throw Error("the model's first input is not divided by samples", "use --micro-batches 1");
+    if (first + rows > target_rows) throw failure("input_has_no_samples");
     parts.push_back({std::move(inputs), divides_target ? data.target->rows(first, rows) : data.target});
     first += rows;
   }
@@ -76,13 +76,12 @@ TrainingData with_all_inputs(const graph::Model& model, TrainingData data, bool 
     data.inputs[missing.front()] = convert_tensor(*data.target, type, "the target");
     data.target.reset();
   } else if (!missing.empty()) {
-    throw Error(fmt::format("{} needs a value for {}", model.name(), list_some(missing)),
-                fmt::format("add --input {}=FILE.npy, or --random-inputs", missing.front()));
+    throw failure("training_inputs_missing", {model.name(), list_some(missing), missing.front()});
   } else if (own_loss && data.target) {
     log_warning(fmt::format("the target is not used: {} has its own loss, and no input left for it", model.name()));
     data.target.reset();
   }
-  if (!own_loss && !data.target) throw Error("the loss needs a target", "add --target FILE.npy");
+  if (!own_loss && !data.target) throw failure("target_missing");
   return data;
 }
 
@@ -196,9 +195,7 @@ std::int64_t batch_size_of(const graph::Model& model, const TrainingData& data) 
   const std::int64_t samples = sample_count(model, data.inputs);
   if (samples == 0) throw Error("the inputs hold no sample to train on");
   if (data.batch_size > 0 && samples % data.batch_size != 0) {
-    throw Error(fmt::format("--batch-size {} does not divide the {} of the inputs", data.batch_size,
-                            count_of(samples, "sample")),
-                "choose a size that does, or leave out the last samples");
+    throw failure("batch_size_does_not_divide", {data.batch_size, samples});
   }
   return data.batch_size > 0 ? data.batch_size : samples;
 }
@@ -222,8 +219,7 @@ TrainingJob prepare_training(const graph::Model& model, const TrainingData& data
   const TrainingData all = with_all_inputs(model, data, setup.loss == graph::LossKind::graph);
   TrainingJob job{.model = &model, .batch_size = batch_size_of(model, all)};
   if (micro_batches < 1 || micro_batches > job.batch_size) {
-    throw Error(fmt::format("cannot divide a batch of {} into {} micro-batches", job.batch_size, micro_batches),
-                fmt::format("use --micro-batches {} or fewer", job.batch_size));
+    throw failure("batch_does_not_divide", {job.batch_size, micro_batches});
   }
   bool exact = true;
   for (const TrainingData& batch :
@@ -236,17 +232,17 @@ TrainingJob prepare_training(const graph::Model& model, const TrainingData& data
   const std::vector<std::string>& effects = job.graphs.front().loss.micro_batch_warnings;
   if (micro_batches > 1) job.warnings.insert(job.warnings.end(), effects.begin(), effects.end());
   if (!setup.freeze.empty() && job.graphs.front().frozen.empty())
-    job.warnings.push_back(fmt::format("--freeze {} names no weight", setup.freeze));
+    job.warnings.push_back(in_words({"freeze_names_no_weight", {setup.freeze}}));
   warn_of_merged_weights(job);
   if (!exact)
     job.warnings.emplace_back("the micro-batches ignore different shares of their labels, which changes the result");
   return job;
 }
 
-Profile profile_of(const TrainingJob& job, bool on_cpu) {
-  Profile profile = profile_training_graph(job.graphs.front(), *job.model, job.dimensions);
+SizedModel size_job(const TrainingJob& job, bool on_cpu) {
+  Profile profile = training_profile(job.graphs.front(), *job.model, job.dimensions);
   if (on_cpu) training::count_float32_copies(profile, job.graphs.front().shaped);
-  return profile;
+  return {std::move(profile), graph_traits()};
 }
 
 }  // namespace pipefit

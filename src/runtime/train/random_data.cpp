@@ -5,7 +5,7 @@
 #include <span>
 #include <utility>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
 #include "pipefit/runtime/train.h"
 #include "runtime/data/random.h"
 
@@ -27,7 +27,7 @@ Tensor random_target(const graph::Model& model, const NamedTensors& inputs, std:
   std::map<std::string, std::vector<std::int64_t>> shapes;
   for (const auto& [name, tensor] : inputs) shapes[name] = tensor.layout().shape;
   const graph::TensorType type = graph::infer_shapes(model, dimensions_of(model.graph(), inputs), shapes).at(output);
-  if (!type.resolved()) throw Error("the shape of " + output + " is unknown", "give --target FILE.npy");
+  if (!type.resolved()) throw failure("target_shape_unknown", {output});
   TensorLayout layout{type.element, type.dims};
   Interval interval{-1, 1};
   if ((loss == graph::LossKind::nll || loss == graph::LossKind::cross_entropy) && !layout.shape.empty()) {

@@ -12,7 +12,8 @@
 #include <memory>
 #include <utility>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
+#include "cost/schedule/actions.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
 #include "runtime/train/checkpoint.h"
@@ -96,14 +97,12 @@ void open_checkpoint(Run& run, bool speaks) {
     return;
   }
   if (!options.resume) {
-    throw Error(fmt::format("the checkpoint {} exists", options.file.string()),
-                "add --resume to go on from it, or remove it to start again");
+    throw failure("checkpoint_exists", {options.file.string()});
   }
   run.resumed = std::make_unique<CheckpointReader>(options.file, run.identity, run.parameters);
   const auto done = std::ssize(run.resumed->losses());
   if (done > run.options.steps) {
-    throw Error(fmt::format("{} is at step {}, past --steps {}", options.file.string(), done, run.options.steps),
-                "--steps counts all steps, those before the checkpoint too");
+    throw failure("checkpoint_past_steps", {options.file.string(), done, run.options.steps});
   }
   if (!speaks) return;
   log_info(fmt::format("resuming from {} after step {}", options.file.string(), done));
@@ -119,7 +118,7 @@ class StageTrainer {
         stage_(stage),
         session_(run.options.sessions.empty() ? SessionOptions{}
                                               : run.options.sessions.at(static_cast<std::size_t>(stage.index()))),
-        order_(passes_of(run.schedule, stage.index())),
+        order_(actions_of(run.schedule, stage.index())),
         parameters_(run.parameters, run.options.weights, session_.threads, stage) {
     stage.require_agreement(run.agreement);
     passes_.reserve(run.routings.size());
@@ -164,10 +163,10 @@ class StageTrainer {
     const std::vector<MicroBatch>& batch = run_.job.batches[losses_.size() % run_.job.batches.size()];
     std::vector<TensorMap> stashes(batch.size());
     double loss = 0;
-    for (const Pass& pass : order_) {
-      const auto index = static_cast<std::size_t>(pass.micro_batch);
+    for (const Action& action : order_) {
+      const auto index = static_cast<std::size_t>(action.micro_batch);
       StagePasses& passes = passes_[batch[index].graph];
-      if (pass.backward) {
+      if (action.kind == ActionKind::backward) {
         passes.backward(batch[index], std::move(stashes[index]), fmt::format("backward {}", index));
       } else {
         stashes[index] =
@@ -204,8 +203,7 @@ class StageTrainer {
     const std::string kept = saved_step_ == 0 ? ""
                                               : fmt::format("; {} keeps the state after step {}",
                                                             run_.options.checkpoint.file.string(), saved_step_);
-    throw Error(fmt::format("{} is NaN or infinite at step {}: {}", what, step, origin),
-                "lower --lr, or check the data" + kept);
+    throw failure("not_finite", {what, step, origin, kept});
   }
 
   void log_step() {
@@ -254,7 +252,7 @@ class StageTrainer {
   const Run& run_;
   StageContext& stage_;
   SessionOptions session_;
-  std::vector<Pass> order_;
+  std::vector<Action> order_;
   StageParameters parameters_;
   std::vector<StagePasses> passes_;  ///< One for each of the job's graphs.
   std::vector<double> losses_;
@@ -268,11 +266,10 @@ void require_runnable(const TrainingJob& job, const PlanResult& plan) {
     throw Error("the plan was not made for this training job");
   }
   if (plan.plan.schedule.kind == ScheduleKind::interleaved) {
-    throw Error("train does not run the interleaved schedule", "use --schedule gpipe or 1f1b");
+    throw failure("train_refuses_interleaving");
   }
   if (training->precision != Precision::stored || training->zero != 0 || training->data_parallel > 1) {
-    throw Error("train runs one replica of the model in its own types, which this plan does not describe",
-                "leave out --precision, --zero and --data-parallel");
+    throw failure("train_refuses_replicas");
   }
 }
 
@@ -295,9 +292,7 @@ std::optional<TrainResult> train(const TrainingJob& job, const PlanResult& plan,
       run_stages(limits, [&](StageContext& stage) { training::StageTrainer(run, stage).train(losses, weights); });
   if (!report) return std::nullopt;
   report->micro_batches = run.schedule.micro_batches;
-  if (job.graphs.size() > 1)
-    report->notes.emplace_back(
-        "the micro-batches differ in size, and the prediction takes each to be as large as the first");
+  if (job.graphs.size() > 1) report->notes.push_back(in_words({"micro_batches_differ"}));
   report->losses = std::move(losses);
   return TrainResult{std::move(*report), std::move(weights)};
 }

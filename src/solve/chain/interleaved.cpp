@@ -4,6 +4,7 @@
 #include <chrono>
 #include <numeric>
 
+#include "core/task.h"
 #include "solve/chain/suffix_table.h"
 
 namespace pipefit {
@@ -64,6 +65,7 @@ class InterleavedSearch {
   }
 
   [[nodiscard]] bool out_of_budget() const {
+    search_.throw_if_cancelled();
     if (problem_.time_limit <= 0) return lookups_ > kDefaultStageLookups;
     return std::chrono::steady_clock::now() - began_ > std::chrono::duration<double>(problem_.time_limit);
   }
@@ -163,6 +165,7 @@ class InterleavedSearch {
   SuffixTable least_time_;
   double capacity_;
   std::chrono::steady_clock::time_point began_;
+  Task search_;
   std::int64_t lookups_ = 0;
   Split best_;
   Score best_score_;

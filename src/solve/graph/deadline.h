@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/task.h"
+
 namespace pipefit::graph_search {
 
 class Deadline {
@@ -10,7 +12,10 @@ class Deadline {
   explicit Deadline(double seconds)
       : end_(Clock::now() + std::chrono::duration_cast<Clock::duration>(Seconds(std::min(seconds, kLongest)))) {}
 
-  [[nodiscard]] bool passed() const { return Clock::now() >= end_; }
+  [[nodiscard]] bool passed() const {
+    search_.throw_if_cancelled();
+    return Clock::now() >= end_;
+  }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -18,6 +23,7 @@ class Deadline {
   static constexpr double kLongest = 1e8;  // More would overflow the clock's count.
 
   Clock::time_point end_;
+  Task search_;
 };
 
 }  // namespace pipefit::graph_search

@@ -31,12 +31,12 @@ double true_cost(const StageModel& model, const GraphSplitRequest& request, cons
 }
 
 Knapsack::Knapsack(std::span<const double> weights, std::span<const double> prices) {
-  std::vector<std::pair<double, std::size_t>> bargains;
+  std::vector<std::pair<double, std::size_t>> ratios;
   for (std::size_t unit = 0; unit < weights.size(); ++unit) {
-    if (weights[unit] > 0) bargains.emplace_back(prices[unit] / weights[unit], unit);
+    if (weights[unit] > 0) ratios.emplace_back(prices[unit] / weights[unit], unit);
   }
-  std::ranges::sort(bargains);
-  for (const auto& [price_of_weight, unit] : bargains) {
+  std::ranges::sort(ratios);
+  for (const auto& [price_of_weight, unit] : ratios) {
     spent_.push_back(spent_.back() + prices[unit]);
     gained_.push_back(gained_.back() + weights[unit]);
   }
@@ -50,7 +50,7 @@ double Knapsack::most_weight(double budget) const {
 }
 
 GraphCosts::GraphCosts(const StageModel& model, const GraphSplitRequest& request, const UnitGraph& graph,
-                       const CertainBytes& certain, Check check)
+                       const MemoryLowerBound& least_bytes, Check check)
     : model_(&model),
       request_(&request),
       graph_(&graph),
@@ -60,7 +60,7 @@ GraphCosts::GraphCosts(const StageModel& model, const GraphSplitRequest& request
       host_only_(graph.size()) {
   for (const OperationId id : model.profile().operations.ids()) {
     const Unit unit = graph.unit_of[id];
-    working_[unit] = std::max(working_[unit], certain.working[id]);
+    working_[unit] = std::max(working_[unit], least_bytes.working[id]);
     if (model.profile().operations[id].host_only) host_only_[unit] = 1;
   }
   for (Unit unit = 0; unit < graph.size(); ++unit) {
@@ -68,16 +68,16 @@ GraphCosts::GraphCosts(const StageModel& model, const GraphSplitRequest& request
   }
   std::ranges::stable_sort(by_working_, std::greater{}, [&](Unit unit) { return working_[unit]; });
   for (std::size_t slot = 0; slot < accelerators(); ++slot) {
-    add_slot(request.devices[slot], in_flight_on(request, slot), certain);
+    add_slot(request.devices[slot], in_flight_on(request, slot), least_bytes);
   }
-  add_slot(host_device(), 1, certain);
-  find_shared_bytes(certain);
+  add_slot(host_device(), 1, least_bytes);
+  find_shared_bytes(least_bytes);
   weigh_units();
   if (by_time()) nets_ = nets_of(model.profile(), model.flow(), graph);
 }
 
-void GraphCosts::find_shared_bytes(const CertainBytes& certain) {
-  for (const auto& [bytes, readers] : certain.shared) {
+void GraphCosts::find_shared_bytes(const MemoryLowerBound& least_bytes) {
+  for (const auto& [bytes, readers] : least_bytes.shared) {
     SharedBytes shared{.bytes = bytes, .owner = graph_->unit_of[readers.front()]};
     for (const OperationId reader : readers) {
       if (graph_->unit_of[reader] != shared.owner) shared.others.push_back(graph_->unit_of[reader]);
@@ -88,7 +88,7 @@ void GraphCosts::find_shared_bytes(const CertainBytes& certain) {
   shared_.resize(std::min(shared_.size(), kMostSharedVariables));
 }
 
-void GraphCosts::add_slot(const Device& device, int in_flight, const CertainBytes& certain) {
+void GraphCosts::add_slot(const Device& device, int in_flight, const MemoryLowerBound& least_bytes) {
   const auto same = [&](const Kind& kind) { return kind.device == device && kind.in_flight == in_flight; };
   kind_of_slot_.push_back(std::ranges::find_if(kinds_, same) - kinds_.begin());
   if (kind_of_slot_.back() < kinds_.size()) return;
@@ -98,7 +98,7 @@ void GraphCosts::add_slot(const Device& device, int in_flight, const CertainByte
   const bool is_timed = by_time() && (!device.host || hosts_ > 0);
   for (const OperationId id : graph_->unit_of.ids()) {
     const Unit unit = graph_->unit_of[id];
-    kind.bytes[unit] += certain.resident[id] + ((in_flight - 1 + certain.own_stash) * certain.stash[id]);
+    kind.bytes[unit] += least_bytes.resident[id] + ((in_flight - 1 + least_bytes.own_stash) * least_bytes.stash[id]);
     if (is_timed) kind.times[unit] += model_->operation_time(id, device);
   }
   kinds_.push_back(std::move(kind));
@@ -128,8 +128,8 @@ double GraphCosts::most_weight(std::size_t slot, double limit) const {
   return std::min(kind.weight_for_time.most_weight(limit), kind.weight_for_bytes.most_weight(kind.capacity));
 }
 
-double GraphCosts::dearest_unit() const {
-  double dearest = 0;
+double GraphCosts::max_unit_cost() const {
+  double highest = 0;
   for (Unit unit = 0; unit < graph_->size(); ++unit) {
     double cheapest = kImpossible;
     for (const Kind& kind : kinds_) {
@@ -137,9 +137,9 @@ double GraphCosts::dearest_unit() const {
       const bool allowed = kind.device.host ? hosts_ > 0 : host_only_[unit] == 0;
       if (allowed && bytes <= kind.capacity) cheapest = std::min(cheapest, by_time() ? kind.times[unit] : bytes);
     }
-    dearest = std::max(dearest, cheapest);
+    highest = std::max(highest, cheapest);
   }
-  return dearest;
+  return highest;
 }
 
 GraphStage GraphCosts::stage_of(std::span<const Unit> units, std::size_t slot) const {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "pipefit/solve/graph_split.h"
-#include "solve/graph/certain_bytes.h"
+#include "solve/graph/memory_lower_bound.h"
 #include "solve/graph/unit_graph.h"
 
 namespace pipefit::graph_search {
@@ -16,9 +16,6 @@ inline constexpr double kImpossible = std::numeric_limits<double>::infinity();
 
 /// Of the total weight: far above the rounding of a sum.
 inline constexpr double kWeightSlack = 1e-9;
-
-/// Whether a stage costs exactly the sum of its operations and of the tensors that it cuts.
-inline bool is_placement_workload(const Profile& profile) { return profile.format == "placement"; }
 
 /// What the stage model says of a stage, under the request's objective.
 double true_cost(const StageModel& model, const GraphSplitRequest& request, const GraphStage& stage);
@@ -31,7 +28,7 @@ class Knapsack {
   [[nodiscard]] double most_weight(double budget) const;
 
  private:
-  std::vector<double> spent_{0};  ///< After each unit, the best bargain first.
+  std::vector<double> spent_{0};  ///< After each unit, the lowest price for its weight first.
   std::vector<double> gained_{0};
 };
 
@@ -45,7 +42,7 @@ class GraphCosts {
 
   /// The first three arguments must outlive it.
   GraphCosts(const StageModel& model, const GraphSplitRequest& request, const UnitGraph& graph,
-             const CertainBytes& certain, Check check = Check::sums_only);
+             const MemoryLowerBound& least_bytes, Check check = Check::sums_only);
 
   [[nodiscard]] const UnitGraph& graph() const { return *graph_; }
   [[nodiscard]] std::size_t accelerators() const { return request_->devices.size(); }
@@ -61,7 +58,7 @@ class GraphCosts {
   [[nodiscard]] double most_weight(std::size_t slot, double limit) const;
 
   /// Some unit costs this much wherever it goes.
-  [[nodiscard]] double dearest_unit() const;
+  [[nodiscard]] double max_unit_cost() const;
 
   [[nodiscard]] GraphStage stage_of(std::span<const Unit> units, std::size_t slot) const;
 
@@ -86,8 +83,8 @@ class GraphCosts {
     std::vector<Unit> others;
   };
 
-  void find_shared_bytes(const CertainBytes& certain);
-  void add_slot(const Device& device, int in_flight, const CertainBytes& certain);
+  void find_shared_bytes(const MemoryLowerBound& least_bytes);
+  void add_slot(const Device& device, int in_flight, const MemoryLowerBound& least_bytes);
   void weigh_units();
   [[nodiscard]] bool by_time() const { return request_->objective == Objective::time; }
 

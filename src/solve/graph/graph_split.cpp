@@ -6,7 +6,8 @@
 #include <numeric>
 #include <utility>
 
-#include "pipefit/core/error.h"
+#include "core/failure.h"
+#include "cost/memory/allocator.h"
 #include "pipefit/core/text.h"
 #include "solve/graph/precedence.h"
 #include "solve/graph/search.h"
@@ -89,12 +90,12 @@ void search_workload(const GraphCosts& costs, const Deadlines& deadlines, bool p
 
 Bounds solve_workload(const StageModel& model, const GraphSplitRequest& request, const Deadlines& deadlines,
                       Bounds bounds) {
-  const CertainBytes certain(model);
+  const MemoryLowerBound least_bytes(model);
   Precedence precedence = placement_precedence(model);
   UnitGraph graph = contract(precedence);
   const bool leaves_may_move = !request.use_every_device;
   if (leaves_may_move) absorb_idle_leaves(model, false, precedence, graph);
-  const GraphCosts costs(model, request, graph, certain);
+  const GraphCosts costs(model, request, graph, least_bytes);
   offer(model, request, plain_split(costs), bounds);
 
   // Leaves that take memory might not fit beside their neighbours. Without that memory the search gives a lower
@@ -104,13 +105,13 @@ Bounds solve_workload(const StageModel& model, const GraphSplitRequest& request,
                           ? absorb_idle_leaves(model, true, precedence, trimmed)
                           : std::vector<OperationId>{};
   if (!leaves.empty()) {
-    CertainBytes lighter = certain;
+    MemoryLowerBound lighter = least_bytes;
     for (const OperationId leaf : leaves) lighter.resident[leaf] = 0;
     Bounds relaxed = bounds;
     search_workload(GraphCosts(model, request, trimmed, lighter), deadlines, true, relaxed);
     bounds.lower = relaxed.lower;
     if (cost_of_split(model, request, relaxed.stages) < kImpossible) return relaxed;
-    search_workload(GraphCosts(model, request, trimmed, certain), deadlines, false, bounds);
+    search_workload(GraphCosts(model, request, trimmed, least_bytes), deadlines, false, bounds);
   }
   if (!bounds.closed()) search_workload(costs, deadlines, true, bounds);
   return bounds;
@@ -124,8 +125,7 @@ void improve_in_order(const StageModel& model, const GraphCosts& costs, const De
     for (; stride > 0; stride /= 3)
       search_chain(costs, positions_around_cuts(graph, bounds.stages, stride), deadline, bounds);
   };
-  if (model.profile().allocation != Allocation::on_demand)
-    move_cuts(graph.size() / (costs.accelerators() * 2 * kStepsAroundCut));
+  if (model.allocator().is_compiled()) move_cuts(graph.size() / (costs.accelerators() * 2 * kStepsAroundCut));
   search_chain(costs, positions_throughout(graph), deadline, bounds);
   move_cuts(graph.size() / kMostChainCuts);
 }
@@ -133,9 +133,9 @@ void improve_in_order(const StageModel& model, const GraphCosts& costs, const De
 Bounds solve_model(const StageModel& model, const Layering& layering, const GraphSplitRequest& request,
                    const Deadlines& deadlines, Bounds bounds) {
   const UnitGraph graph = contract(model_precedence(model, layering));
-  const CertainBytes certain(model);
-  const GraphCosts summed(model, request, graph, certain);
-  const GraphCosts modelled(model, request, graph, certain, GraphCosts::Check::stage_model);
+  const MemoryLowerBound least_bytes(model);
+  const GraphCosts summed(model, request, graph, least_bytes);
+  const GraphCosts modelled(model, request, graph, least_bytes, GraphCosts::Check::stage_model);
   offer(model, request, plain_split(summed), bounds);
   bounds.lower = weight_bound(summed);
 
@@ -165,13 +165,13 @@ Bounds solve_graph(const StageModel& model, const Layering& layering, const Grap
   incumbent.reserve(request.incumbent.size());
   for (const auto& operations : request.incumbent) incumbent.push_back({operations, false, incumbent.size()});
   offer(model, request, std::move(incumbent), bounds);
-  if (is_placement_workload(model.profile())) return solve_workload(model, request, deadlines, std::move(bounds));
+  if (model.rules().additive) return solve_workload(model, request, deadlines, std::move(bounds));
   return solve_model(model, layering, request, deadlines, std::move(bounds));
 }
 
 void check_devices(const Profile& profile, const GraphSplitRequest& request) {
   if (request.devices.empty() && request.host_devices <= 0) {
-    throw Error(profile.name + " has no device to run on", "give some, for example: --devices 4");
+    throw failure("no_devices", {profile.name});
   }
   const auto hosts = std::min(static_cast<std::size_t>(request.host_devices), profile.operations.size());
   if ((request.devices.size() + 1) * (hosts + 1) > kMostDeviceStates) {
@@ -194,12 +194,11 @@ GraphSplit split_graph(const StageModel& model, const Layering& layering, const 
   using namespace graph_search;
   const Profile& profile = model.profile();
   check_devices(profile, request);
-  const double usual_seconds = is_placement_workload(profile) ? kWorkloadSeconds : kModelSeconds;
+  const double usual_seconds = model.rules().additive ? kWorkloadSeconds : kModelSeconds;
   const Deadlines deadlines(request.time_limit > 0 ? request.time_limit : usual_seconds);
   Bounds bounds = solve_graph(model, layering, request, deadlines);
   if (bounds.stages.empty()) {
-    throw Error(fmt::format("{} cannot be cut into {} stages", profile.name, request.devices.size()),
-                "use fewer --devices");
+    throw failure("too_few_units", {profile.name, request.devices.size()});
   }
   GraphSplit split{
       .stages = std::move(bounds.stages), .optimal = bounds.closed(), .out_of_time = deadlines.proof.passed()};

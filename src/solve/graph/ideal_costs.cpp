@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "cost/memory/allocator.h"
+
 namespace pipefit::graph_search {
 namespace {
 
@@ -25,7 +27,7 @@ IdealCosts::IdealCosts(const GraphCosts& costs, Ideals ideals)
 
 void IdealCosts::tabulate_chain(double limit) {
   const Profile& profile = costs_->model_->profile();
-  if (costs_->check_ == GraphCosts::Check::sums_only || profile.allocation == Allocation::fixed) return;
+  if (costs_->check_ == GraphCosts::Check::sums_only || costs_->model_->allocator().is_by_tile()) return;
   Layering links;
   links.layer_of.resize(profile.operations.size());
   for (std::size_t end = 1; end < ideals_.size(); ++end) {
@@ -111,7 +113,7 @@ double IdealCosts::cost(std::size_t from, std::size_t to, std::size_t slot, doub
     if (least < limit && !device.host) least += transfer_time(traffic(from, to), device);
   }
   if (least >= limit || costs_->check_ == GraphCosts::Check::sums_only) return least;
-  const bool is_exact = chain_ && costs_->model_->profile().allocation == Allocation::on_demand;
+  const bool is_exact = chain_ && costs_->model_->bound_is_exact(costs_->kinds_[kind].in_flight);
   return is_exact ? least : modelled_cost(from, to, slot);
 }
 

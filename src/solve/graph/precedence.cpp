@@ -5,7 +5,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "solve/graph/certain_bytes.h"
+#include "solve/graph/memory_lower_bound.h"
 
 namespace pipefit::graph_search {
 namespace {
@@ -169,7 +169,7 @@ Precedence model_precedence(const StageModel& model, const Layering& layering) {
 
 std::vector<OperationId> absorb_idle_leaves(const StageModel& model, bool whatever_their_size, Precedence& precedence,
                                             UnitGraph& graph) {
-  const auto resident = CertainBytes(model).resident;
+  const auto resident = MemoryLowerBound(model).resident;
   const auto is_idle = [&](OperationId id) {
     const Operation& operation = model.profile().operations[id];
     return operation.work.time == 0 && operation.work.host_time == 0 && !operation.host_only &&

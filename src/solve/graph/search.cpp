@@ -225,7 +225,7 @@ void narrow(const Candidates& candidates, const Deadline& deadline, Bounds& boun
 }  // namespace
 
 double weight_bound(const GraphCosts& costs) {
-  double low = costs.dearest_unit();
+  double low = costs.max_unit_cost();
   if (Room(costs, low).holds_all()) return low;
   if (!Room(costs, kImpossible).holds_all()) return kImpossible;
   double high = std::max(low, costs.total_weight());

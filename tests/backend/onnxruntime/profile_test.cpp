@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
+#include "backend/onnxruntime/scopes.h"
 #include "pipefit/graph/nodes.h"
 #include "pipefit/stage/stage_model.h"
-#include "read/onnx/scopes.h"
 #include "support/onnx_graphs.h"
 
 namespace pipefit::testing {

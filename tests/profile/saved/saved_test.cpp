@@ -105,8 +105,8 @@ TEST_CASE("every field of the data model has a column") {
   CHECK(column_count<VertexType>() == field_count<VertexType>());
   CHECK(column_count<Figure>() == field_count<Figure>());
   CHECK(column_count<Operation>() == field_count<Operation>() - 1 + field_count<Work>());
-  // Five fields are tables, one is the tile pool, and two are spread over columns.
-  CHECK(column_count<Profile>() == field_count<Profile>() - 8 + field_count<Target>() + field_count<TileTotals>());
+  // Five fields are tables, one is the tile pool, two are spread over columns, and coded notes join the others.
+  CHECK(column_count<Profile>() == field_count<Profile>() - 9 + field_count<Target>() + field_count<TileTotals>());
 }
 
 TEST_CASE("a file written by the first release still opens") {

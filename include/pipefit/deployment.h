@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "pipefit/solve/problem.h"
+
+namespace pipefit {
+
+/// How a model is run, and what to find out about it. Each field is an option of `pipefit plan`: docs/commands.md says
+/// what it means. A field left as it is here was not given.
+struct Deployment {
+  std::string backend;
+  Dimensions dimensions;
+  std::string module;
+  int tensor_parallel = 1;
+  int expert_parallel = 1;
+  std::string weight_type;
+  std::string cache_type;
+  std::string layer_regex;
+
+  int devices = 0;
+  std::vector<int> device_sweep;  ///< Several counts, rising, in place of `devices`.
+  std::vector<Bytes> memory;
+  std::vector<Device> presets;
+  std::vector<Bytes> reserve;
+  double usable_fraction = 1;
+  double bandwidth = 0;  ///< Bytes a second.
+
+  std::optional<Objective> objective;
+  std::optional<Solver> solver;
+  std::optional<Granularity> granularity;
+  double time_limit = 0;
+  std::vector<int> split;
+  std::string plan_file;
+  std::string maximize;
+  int micro_batches = 0;
+  std::string emit;
+
+  bool training = false;  ///< Any of the fields below implies it.
+  std::optional<Optimizer> optimizer;
+  std::optional<Precision> precision;
+  std::optional<ScheduleKind> schedule;
+  int chunks = 0;
+  std::optional<Recompute> recompute;
+  int zero = 0;
+  int data_parallel = 0;
+  std::string loss;
+  std::string freeze;
+};
+
+/// Sets a field from an option's name, without its dashes, and its value as a person would type it.
+void set_option(Deployment& deployment, std::string_view name, std::string_view text);
+
+}  // namespace pipefit

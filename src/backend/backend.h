@@ -1,0 +1,51 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "cost/memory/allocator.h"
+#include "deployment/request.h"
+#include "read/parsed_model.h"
+
+namespace pipefit {
+
+/// A profile on its way to becoming that of a training step.
+struct TrainingStep {
+  Profile& profile;
+  Layering& layering;
+  ProblemRules& rules;
+  const TrainingOptions& options;
+  const Request& request;
+};
+
+/// All that one framework does. A null step is left to the model's own back end, which has the first three.
+struct Backend {
+  std::string_view name;
+
+  /// Gives the model's operations and variables, as one device of each stage holds them.
+  SizedModel (*size)(const ParsedModel& model, const Request& request) = nullptr;
+  /// Adds the backward pass and the state of training.
+  void (*add_training)(const TrainingStep& step) = nullptr;
+  CostRules (*cost_rules)(const ModelTraits& traits) = nullptr;
+
+  /// The emitter that prints its plans, if it has one.
+  std::string_view emitter;
+  /// Sets where it can cut, where it keeps what, and its default split. Throws for a choice that it cannot honour.
+  /// The layers keep their names and order, but an operation may move to the layer of the device that will run it.
+  void (*constrain)(Problem& problem, const PlanOptions& options) = nullptr;
+};
+
+/// What a problem keeps of its lowering.
+struct ProblemRules {
+  ModelTraits model;
+  CostRules cost;
+  std::string backend;  ///< The name of the one that runs it.
+};
+
+std::span<const Backend> backends();
+
+// Both ignore letter case and punctuation, and throw an Error that lists the names.
+const Backend& find_backend(std::string_view name);
+const Backend& backend_of_emitter(std::string_view emitter);
+
+}  // namespace pipefit

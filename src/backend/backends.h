@@ -1,0 +1,22 @@
+#pragma once
+
+#include "backend/backend.h"
+
+/// Each is defined in the folder of its name, and listed in backends.cpp.
+namespace pipefit::backend {
+
+Backend ideal();
+Backend onnxruntime();
+Backend xla();
+Backend poplar();
+Backend workload();
+Backend poptorch();
+Backend optimum_graphcore();
+Backend torch_pipelining();
+Backend megatron();
+Backend vllm();
+Backend sglang();
+Backend accelerate();
+Backend llama_cpp();
+
+}  // namespace pipefit::backend

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "backend/backend.h"
+
+/// The ways in which a back end makes a training step.
+namespace pipefit::backend {
+
+/// How a weight narrower than float32 is trained.
+struct WeightState {
+  bool float32_master = false;  ///< The optimiser has a float32 copy, and float32 moments.
+  bool float32_gradient = false;
+};
+
+/// Adds a backward pass if there is none, applies `precision`, and gives each trainable weight a gradient sum and
+/// optimiser state. The result is costed with the ideal allocator.
+void estimate_training(const TrainingStep& step, Precision precision, WeightState state);
+
+/// With the precision as asked, and float32 master weights if that is mixed.
+void estimate_training(const TrainingStep& step);
+
+/// For a profile that is already a whole step. Throws if it is not, or if the options would change it.
+void keep_finished_step(const TrainingStep& step);
+
+}  // namespace pipefit::backend

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "pipefit/stage/stage_model.h"
+
+namespace pipefit {
+
+/// An allocator's own lower bound on a stage, as operations are added to it. It never falls.
+class GrowingBound {
+ public:
+  virtual ~GrowingBound() = default;
+  virtual void clear() = 0;
+  virtual Bytes add(std::span<const OperationId> operations) = 0;
+};
+
+/// Turns the lifetimes of a stage's variables into the bytes that it takes. Thread-safe.
+///
+/// This class is the ideal allocator, which takes the peak of the holding rule's events and no more. Others override
+/// what they do differently.
+class Allocator {
+ public:
+  virtual ~Allocator() = default;
+
+  [[nodiscard]] virtual MemoryUse memory(const StageModel& model, std::span<const OperationId> operations,
+                                         int in_flight) const;
+  [[nodiscard]] virtual std::vector<MemoryUse> memory_of_each(const StageModel& model,
+                                                              std::span<const std::vector<OperationId>> sets) const;
+
+  /// Solvers search on a lower bound: this one or, if it is null, the holding rule's.
+  [[nodiscard]] virtual std::unique_ptr<GrowingBound> own_bound(const Profile& /*profile*/) const { return nullptr; }
+  [[nodiscard]] virtual bool bound_is_exact(int /*in_flight*/) const { return true; }
+
+  /// A compiled program is one pass, whatever its phases, and its views stay views.
+  [[nodiscard]] virtual bool is_compiled() const { return false; }
+  /// Each tile has its own peak, so the bytes of variables do not add up to a stage's.
+  [[nodiscard]] virtual bool is_by_tile() const { return false; }
+  [[nodiscard]] virtual bool leaves_gaps() const { return false; }
+
+  // Exceptions to the holding rule.
+
+  /// Temporaries may lie in this resident variable while it is idle.
+  [[nodiscard]] virtual bool may_lend(const StageModel& /*model*/, VariableId /*id*/) const { return false; }
+  /// It is computed inside a fusion, and stored only where it crosses a cut.
+  [[nodiscard]] virtual bool is_seam(const StageModel& /*model*/, VariableId /*id*/) const { return false; }
+  /// The stage that makes it may need no memory for it.
+  [[nodiscard]] virtual bool may_fuse_away(const StageModel& /*model*/, VariableId /*id*/) const { return false; }
+  /// Each micro-batch needs its own copy of it for the backward pass.
+  [[nodiscard]] virtual bool is_stashed_apart(const Variable& /*variable*/) const { return true; }
+};
+
+const Allocator& ideal_allocator();
+const Allocator& heap_allocator(bool breadth_first);  ///< XLA's.
+const Allocator& tile_allocator();                    ///< Poplar's.
+
+/// What a back end tells the stage model.
+struct CostRules {
+  const Allocator* allocator = &ideal_allocator();
+  /// A recomputed layer runs whole, or else only as far as the tensors that its backward pass reads.
+  bool reruns_whole_layer = true;
+  /// A stage costs exactly the sum of its operations and of the tensors that it cuts.
+  bool additive = false;
+};
+
+/// Adds bytes to a one-tile stage.
+void charge(MemoryUse& use, Role role, Bytes bytes, Category category = Category::variables);
+
+/// `use`, which is for one micro-batch, with the stash of the others in flight.
+MemoryUse with_waiting_stash(MemoryUse use, int in_flight);
+
+}  // namespace pipefit

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <span>
+
+#include "pipefit/profile/data_flow.h"
+#include "pipefit/stage/memory_use.h"
+
+namespace pipefit {
+
+/// What XLA would allocate for `operations` compiled alone. MemoryUse::stash is left to the caller.
+MemoryUse compiled_alone(const Profile& profile, const DataFlow& flow, std::span<const OperationId> operations,
+                         bool breadth_first);
+
+}  // namespace pipefit

@@ -1,0 +1,183 @@
+#include "deployment/options.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "core/failure.h"
+#include "core/names.h"
+#include "deployment/values.h"
+
+namespace pipefit {
+namespace {
+
+constexpr auto kPlain = [](const auto& value) { return fmt::format("{}", value); };
+constexpr auto kList = [](const auto& list) { return fmt::format("{}", fmt::join(list, ",")); };
+
+template <typename Value, typename Parse, typename Format>
+Binding parsed_by(Value Deployment::* member, Parse parse, Format format, bool keeps_spelling = true) {
+  static const Deployment kNothingGiven;
+  return {[=](Deployment& to, std::string_view name, std::string_view text) { to.*member = parse(name, text); },
+          [=](const Deployment& from) { return from.*member == kNothingGiven.*member ? "" : format(from.*member); },
+          [=](const Deployment& from) { return &(from.*member); }, keeps_spelling};
+}
+
+Binding words(std::string Deployment::* member) {
+  return parsed_by(member, [](std::string_view /*name*/, std::string_view text) { return std::string(text); }, kPlain);
+}
+
+Binding count(int Deployment::* member, int least, int most) {
+  const auto parse = [=](std::string_view name, std::string_view text) {
+    return values::whole_number(name, text, least, most);
+  };
+  return parsed_by(member, parse, kPlain, false);
+}
+
+Binding flag(bool Deployment::* member) {
+  return parsed_by(
+      member, [](std::string_view /*name*/, std::string_view text) { return text == "true"; }, kPlain, false);
+}
+
+/// A value's first name is its own, and any others are synonyms.
+template <typename Value>
+Binding choice(std::optional<Value> Deployment::* member, std::vector<std::pair<std::string_view, Value>> choices) {
+  using Choice = std::pair<std::string_view, Value>;
+  const auto name_of = [=](std::optional<Value> value) {
+    const auto found = std::ranges::find(choices, value, &Choice::second);
+    return std::string(found == choices.end() ? "" : found->first);
+  };
+  const auto parse = [=](std::string_view name, std::string_view text) {
+    const auto found = std::ranges::find(choices, to_lower(trim(text)), &Choice::first);
+    if (found != choices.end()) return found->second;
+    const auto own_name = [&](const Choice& each) { return name_of(each.second) == each.first ? each.first : ""; };
+    throw failure("unknown_choice", {text, name, list_names(choices, own_name)});
+  };
+  return parsed_by(member, parse, name_of);
+}
+
+/// For a field that other options set too.
+template <typename Value>
+Binding shared_field(Value Deployment::* member, decltype(Binding::parse) parse,
+                     std::string (*text)(const Deployment&) = nullptr) {
+  return {std::move(parse), [=](const Deployment& from) { return text != nullptr ? text(from) : ""; },
+          [=](const Deployment& from) { return &(from.*member); }};
+}
+
+Binding dimension() {
+  return shared_field(&Deployment::dimensions, [](Deployment& to, std::string_view name, std::string_view text) {
+    values::set_dimension(to.dimensions, std::string(name), text);
+  });
+}
+
+std::string dimensions_given(const Deployment& from) {
+  return kList(std::views::transform(
+      from.dimensions, [](const auto& entry) { return fmt::format("{}={}", entry.first, entry.second); }));
+}
+
+std::string devices_given(const Deployment& from) {
+  return from.devices != 0 ? kPlain(from.devices) : kList(from.device_sweep);
+}
+
+std::vector<Option> declare_options() {
+  using D = Deployment;
+  using enum OptionGroup;
+  constexpr auto kUnsaved = SavedIn::nothing;
+  constexpr auto kSizesProfile = SavedIn::plan_and_profile;
+  const auto preset_names = [](const std::vector<Device>& list) {
+    return kList(std::views::transform(list, &Device::name));
+  };
+  return {
+      {"dim", model, "NAME=VALUE", "Value of a named dimension; repeatable",
+       shared_field(&D::dimensions, values::set_dimensions, dimensions_given), kUnsaved},
+      {"module", model, "NAME", "Which module of an XLA dump (default: the largest)", words(&D::module), kSizesProfile},
+      {"context", checkpoints, "TOKENS", "Tokens in a sequence", dimension(), kUnsaved},
+      {"sequences", checkpoints, "N", "Sequences held at once", dimension(), kUnsaved},
+      {"tensor-parallel", checkpoints, "T", "Devices that share each layer", count(&D::tensor_parallel, 1, 65536),
+       kSizesProfile},
+      {"expert-parallel", checkpoints, "E", "Devices that share the experts", count(&D::expert_parallel, 1, 65536),
+       kSizesProfile},
+      {"weight-type", checkpoints, "TYPE", "Size the weights in this type", words(&D::weight_type), kSizesProfile},
+      {"cache-type", checkpoints, "TYPE", "Type of the KV cache", words(&D::cache_type), kSizesProfile},
+      {"layer-regex", model, "RE", "Name layers by this pattern instead of finding them", words(&D::layer_regex)},
+
+      {"devices", devices, "N", "How many (default: the fewest that fit); plan also takes 1..16 or 2,4,8",
+       shared_field(&D::devices, values::set_devices, devices_given), kUnsaved},
+      {"memory", devices, "SIZE[,SIZE...]", "Of each device, or of each tile: 24GB, 624KiB",
+       parsed_by(&D::memory, values::memory_sizes, kList)},
+      {"device", devices, "NAME[,NAME...]",
+       "Presets: a100, a100-40gb, h100, l4, rtx-4090, tpu-v4, tpu-v5e, ipu-mk1, ipu-mk2",
+       parsed_by(&D::presets, values::presets, preset_names)},
+      {"reserve", devices, "SIZE[,SIZE...]", "Memory to hold back on each",
+       parsed_by(&D::reserve, values::sizes, kList)},
+      {"usable-fraction", devices, "F", "Share of the memory that may be used (default: 1)",
+       parsed_by(&D::usable_fraction, values::fraction, kPlain, false)},
+      {"bandwidth", devices, "RATE", "Across a cut: 25GB/s, 200Gbit/s (default: the preset's)",
+       parsed_by(&D::bandwidth, values::bandwidth, [](double rate) { return fmt::format("{:.0f}B/s", rate); })},
+
+      {"objective", plan, "NAME", "memory (default): smallest fullest device; time: fastest that fits",
+       choice(&D::objective, {{"memory", Objective::memory}, {"time", Objective::time}})},
+      {"solver", plan, "NAME", "optimal (default) or greedy",
+       choice(&D::solver, {{"optimal", Solver::optimal}, {"greedy", Solver::greedy}}), kUnsaved},
+      {"granularity", plan, "NAME", "layer (default), or op to allow a cut inside a layer",
+       choice(&D::granularity,
+              {{"layer", Granularity::layer}, {"op", Granularity::operation}, {"operation", Granularity::operation}}),
+       kUnsaved},
+      {"time-limit", plan, "SECONDS", "For a search by operation, or of an interleaved schedule",
+       parsed_by(&D::time_limit, values::seconds, kPlain), kUnsaved},
+      {"split", plan, "N,N,...", "Cost this split: the blocks, or the layers, in each stage",
+       parsed_by(&D::split, values::stage_counts, kList), kUnsaved},
+      {"plan", plan, "FILE", "Use the split and the options of a plan saved as JSON", words(&D::plan_file), kUnsaved},
+      {"maximize", plan, "NAME", "Find the largest value of a dimension that fits, or of: cache", words(&D::maximize),
+       kUnsaved},
+      {"micro-batches", plan, "M", "In a step", count(&D::micro_batches, 1, 1'000'000)},
+      {"emit", plan, "FRAMEWORK", "poptorch, layers-per-ipu, torch, megatron, vllm, sglang, accelerate or llama.cpp",
+       words(&D::emit)},
+
+      {"training", training, "", "Plan a training step; each option below implies it", flag(&D::training)},
+      {"optimizer", training, "NAME", "sgd, momentum or adam",
+       choice(&D::optimizer, {{"sgd", Optimizer::sgd},
+                              {"momentum", Optimizer::momentum},
+                              {"adam", Optimizer::adam},
+                              {"adamw", Optimizer::adam}})},
+      {"precision", training, "NAME", "fp32, bf16 or mixed (default: the model's own types)",
+       choice(&D::precision, {{"fp32", Precision::fp32},
+                              {"float32", Precision::fp32},
+                              {"bf16", Precision::bf16},
+                              {"bfloat16", Precision::bf16},
+                              {"mixed", Precision::mixed}})},
+      {"schedule", training, "NAME", "gpipe, 1f1b (default) or interleaved",
+       choice(&D::schedule, {{"gpipe", ScheduleKind::gpipe},
+                             {"1f1b", ScheduleKind::one_f_one_b},
+                             {"interleaved", ScheduleKind::interleaved}})},
+      {"chunks", training, "V", "Stages on each device when interleaved (default: 2)", count(&D::chunks, 2, 64)},
+      {"recompute", training, "NAME", "none (default), all, or auto for the fastest that fits",
+       choice(&D::recompute, {{"none", Recompute::none}, {"all", Recompute::all}, {"auto", Recompute::automatic}})},
+      {"zero", training, "LEVEL", "ZeRO level, 0 to 3", count(&D::zero, 0, 3)},
+      {"data-parallel", training, "D", "Replicas that ZeRO divides state among",
+       count(&D::data_parallel, 1, 1'000'000)},
+      {"loss", training, "NAME", "mse, l1, nll, cross-entropy, or graph for the model's own", words(&D::loss),
+       kSizesProfile},
+      {"freeze", training, "REGEX", "Weights that do not train", words(&D::freeze), kSizesProfile},
+  };
+}
+
+}  // namespace
+
+std::span<const Option> options() {
+  static const std::vector<Option> kOptions = declare_options();
+  return kOptions;
+}
+
+const Option& find_option(std::string_view name) {
+  const auto found = std::ranges::find(options(), name, &Option::name);
+  if (found != options().end()) return *found;
+  throw Error(fmt::format("there is no option '{}'", name), "choose from " + list_names(options(), &Option::name));
+}
+
+void set_option(Deployment& deployment, std::string_view name, std::string_view text) {
+  find_option(name).binding.parse(deployment, name, text);
+}
+
+}  // namespace pipefit

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "deployment/options.h"
+#include "pipefit/profile/saved.h"
+
+namespace pipefit {
+
+/// A deployment, with how its options were spelled and which of them have had an effect.
+///
+/// Code that acts on an option reads it with use(). An option that is given and never used is then reported, whichever
+/// back end left it out. Copies share that record.
+class Request {
+ public:
+  Request() = default;
+  explicit Request(Deployment given);  ///< Throws for a value that could not have been typed.
+
+  /// Empty text leaves the option unset.
+  void set(std::string_view name, std::string_view text);
+
+  /// Sets the options that were not given from those of a saved plan.
+  void fill_in(const Settings& saved);
+
+  template <typename Value>
+  const Value& use(Value Deployment::* member) const {  // NOLINT(*-nodiscard): a call may only record the use.
+    mark_used(&(deployment.*member));
+    return deployment.*member;
+  }
+
+  [[nodiscard]] bool trains() const;
+
+  /// What the solvers and the stage model are asked. It uses the options that act on every model.
+  [[nodiscard]] PlanOptions plan_options() const;
+
+  /// The options that a saved plan keeps.
+  [[nodiscard]] Settings plan_settings() const;
+
+  /// The options that size a profile, under their names in a .pfit file.
+  [[nodiscard]] Settings profile_settings() const;
+  void use_profile_settings() const;
+
+  /// The names of the options that were given and had no effect.
+  [[nodiscard]] std::vector<std::string> unused_options() const;
+
+  Deployment deployment;
+
+ private:
+  [[nodiscard]] std::ptrdiff_t offset_of(const void* field) const;
+  void mark_used(const void* field) const { used_->insert(offset_of(field)); }
+  [[nodiscard]] std::string saved_text(const Option& option) const;
+
+  std::map<std::string_view, std::string> typed_;
+  std::shared_ptr<std::set<std::ptrdiff_t>> used_ = std::make_shared<std::set<std::ptrdiff_t>>();
+};
+
+/// A dimension's name among a saved profile's settings.
+std::string dimension_setting(const std::string& name);
+
+}  // namespace pipefit

@@ -1,0 +1,44 @@
+#include "output/emit/emitters.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "backend/backend.h"
+#include "core/failure.h"
+#include "pipefit/core/text.h"
+
+namespace pipefit {
+
+std::span<const Emitter> emitters() {
+  using namespace emit;
+  static constexpr auto kEmitters = std::to_array<Emitter>({{"poptorch", poptorch_piece},
+                                                            {"layers-per-ipu", layers_per_ipu_piece},
+                                                            {"torch", torch_piece},
+                                                            {"megatron", megatron_piece},
+                                                            {"vllm", vllm_piece},
+                                                            {"sglang", sglang_piece},
+                                                            {"accelerate", accelerate_piece},
+                                                            {"llama.cpp", llama_cpp_piece}});
+  return kEmitters;
+}
+
+const Emitter& find_emitter(std::string_view name) {
+  return *std::ranges::find(emitters(), backend_of_emitter(name).emitter, &Emitter::name);
+}
+
+std::string emit_plan(const Emitter& emitter, const Problem& problem, const Plan& plan) {
+  std::string text;
+  int index = 0;
+  for (const Stage& stage : plan.stages) {
+    if (stage.first_layer.index() > 0 && !problem.may_start_stage.at(stage.first_layer.index())) {
+      throw failure("framework_cannot_start_stage",
+                    {emitter.name, printable(problem.layering.layers[stage.first_layer].name)});
+    }
+    text += emitter.piece(problem, plan.schedule, index++, stage.first_layer, stage.last_layer);
+  }
+  return text;
+}
+
+}  // namespace pipefit

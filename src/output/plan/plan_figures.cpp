@@ -1,0 +1,47 @@
+#include "output/plan/plan_figures.h"
+
+#include <algorithm>
+#include <array>
+
+#include "output/profile_text.h"
+
+namespace pipefit {
+
+std::string_view name_of(Objective objective) { return objective == Objective::time ? "time" : "memory"; }
+
+std::string_view name_of(ScheduleKind schedule) {
+  constexpr std::array<std::string_view, 4> kNames = {"inference", "gpipe", "1f1b", "interleaved"};
+  return kNames.at(static_cast<std::size_t>(schedule));
+}
+
+const PlannedDevice& tightest_device(const Plan& plan) {
+  return *std::ranges::max_element(plan.devices, {}, [](const PlannedDevice& planned) {
+    if (planned.device.host) return -1.0;
+    return static_cast<double>(planned.used) /
+           static_cast<double>(std::max<Bytes>(1, planned.device.memory.value_or(1)));
+  });
+}
+
+std::vector<int> blocks_by_stage(const Layering& layering, const Plan& plan) {
+  std::vector<int> blocks;
+  std::size_t next = 0;
+  for (const Stage& stage : plan.stages) {
+    blocks.push_back(0);
+    for (; next <= stage.last_layer.index(); ++next) blocks.back() += layering.layers[LayerId(next)].block ? 1 : 0;
+  }
+  return blocks;
+}
+
+double throughput_of(const Plan& plan, const Profile& profile) {
+  if (plan.step_time <= 0) return 0;
+  const double seconds = profile.target.time_unit == "ms" ? plan.step_time / 1e3 : plan.step_time;
+  return plan.schedule.micro_batches / seconds;
+}
+
+std::vector<std::string> notes_of(const Problem& problem, const Plan& plan) {
+  std::vector<std::string> notes = is_workload(problem) ? std::vector<std::string>() : notes_in(problem.layering);
+  for (const auto& more : {notes_in(problem), notes_in(plan)}) notes.insert(notes.end(), more.begin(), more.end());
+  return notes;
+}
+
+}  // namespace pipefit

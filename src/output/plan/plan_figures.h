@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/lower.h"
+#include "pipefit/solve/planner.h"
+
+// What the table and the JSON of a plan both say.
+
+namespace pipefit {
+
+std::string_view name_of(Objective objective);
+std::string_view name_of(ScheduleKind schedule);
+
+inline bool has_times(const Plan& plan) { return plan.time_origin != Origin::unavailable; }
+
+/// The device that is nearest to its limit, or furthest past it.
+const PlannedDevice& tightest_device(const Plan& plan);
+
+/// The repeated blocks that start in each stage.
+std::vector<int> blocks_by_stage(const Layering& layering, const Plan& plan);
+
+/// Micro-batches a second over a whole step, bubble included; 0 if there are no times.
+double throughput_of(const Plan& plan, const Profile& profile);
+
+inline std::vector<std::string> advice_of(const PlanResult& result) {
+  return in_words(result.advice, result.coded_advice);
+}
+
+/// The notes of the layers, the problem and the plan.
+std::vector<std::string> notes_of(const Problem& problem, const Plan& plan);
+
+}  // namespace pipefit

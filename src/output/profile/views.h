@@ -1,0 +1,15 @@
+#pragma once
+
+#include "pipefit/output/diff.h"
+#include "pipefit/stage/stage_model.h"
+
+// The views that pipefit/output/profile_views.h and diff.h describe, of a profile under its back end's rules.
+
+namespace pipefit {
+
+std::string render_summary(const StageModel& model, const Style& style, std::size_t top);
+std::string render_operations(const StageModel& model, const Layering& layering, const Style& style);
+std::string render_layers(const StageModel& model, const Layering& layering, const Style& style);
+Footprint footprint_of(const StageModel& model, const Layering& layering);
+
+}  // namespace pipefit

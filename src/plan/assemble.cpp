@@ -1,0 +1,123 @@
+// The part of Planner that turns chosen stages into a costed Plan.
+
+#include <fmt/format.h>
+#include <tbb/parallel_for.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/failure.h"
+#include "cost/schedule/actions.h"
+#include "pipefit/core/text.h"
+#include "plan/planner.h"
+#include "plan/splits.h"
+
+namespace pipefit {
+
+Plan Planner::cost(const PlanOptions& options, const Split& split) {
+  const int chunks = chunks_of(options);
+  const int devices = static_cast<int>(split.size()) / chunks;
+  if (split.size() % chunks != 0 || (options.devices > 0 && options.devices != devices)) {
+    throw failure("split_and_devices_differ", {std::ssize(split), std::max({options.devices, devices, 1}), chunks});
+  }
+  if (!is_allowed(split, may_start_)) {
+    throw Error(problem_.framework.empty()
+                    ? "the split cuts between operations that must share a device"
+                    : fmt::format("{} cannot cut the model where the split does", problem_.framework),
+                "choose another split, or let pipefit find one");
+  }
+  set_up(options, devices);
+  return assemble(split);
+}
+
+Plan Planner::cost(const PlanOptions& options, std::vector<Stage> stages, const std::vector<Device>& devices) {
+  PlanOptions given = options;
+  if (!devices.empty()) {  // They are given whole, in place of what the options say of them.
+    given.presets.clear();
+    given.memory.clear();
+    given.reserve.clear();
+    given.usable_fraction = 1;
+  }
+  set_up(given, static_cast<int>(stages.size()) / chunks_of(options));
+  if (!devices.empty()) {
+    pipeline_.devices = devices;
+    if (!options.presets.empty()) pipeline_.notes.clear();
+  }
+  for (std::size_t index = 0; index < stages.size(); ++index) stages[index].in_flight = pipeline_.in_flight[index];
+  return assemble(std::move(stages));
+}
+
+std::vector<Stage> Planner::cost(const PlanOptions& options, int stages, const std::vector<StageQuery>& queries) {
+  set_up(options, stages / chunks_of(options));
+  std::vector<Stage> costed(queries.size());
+  for (std::size_t index = 0; index < queries.size(); ++index) {
+    const StageQuery& query = queries[index];
+    costed[index] = coster_.stage(query.stage, query.first.index(), query.last.index() + 1,
+                                  pipeline_.capacity_of(query.stage) / pipeline_.schedule.chunks);
+  }
+  tbb::parallel_for(std::size_t{0}, costed.size(), [&](std::size_t index) {
+    Stage& stage = costed[index];
+    cost_stage(model_, problem_.layering, pipeline_.devices[stage.device], options.training.has_value(), stage);
+  });
+  return costed;
+}
+
+Plan Planner::assemble(const Split& split) {
+  const bool shared_choice = pipeline_.schedule.chunks > 1 && pipeline_.recompute == Recompute::automatic;
+  std::vector<Stage> stages(split.size());
+  for (int stage = 0; stage < pipeline_.stages(); ++stage) {
+    stages[stage] = coster_.stage(stage, split[stage], end_of_stage(split, stage, may_start_.size()),
+                                  shared_choice ? std::optional<Bytes>(0) : std::nullopt);
+  }
+  if (shared_choice) share_out_recomputation(stages, split);
+  return assemble(std::move(stages));
+}
+
+/// From stages at their smallest, each in turn recomputes only what the others on its device leave no room for.
+void Planner::share_out_recomputation(std::vector<Stage>& stages, const Split& split) {
+  std::vector<Bytes> used(pipeline_.devices.size());
+  const auto charge = [&](Stage& stage) {
+    cost_stage(model_, problem_.layering, pipeline_.devices[stage.device], true, stage);
+    used[stage.device] += stage.memory.fullest_tile;
+  };
+  std::ranges::for_each(stages, charge);
+  for (int index = pipeline_.stages() - 1; index >= 0; --index) {
+    Stage& stage = stages[index];
+    used[stage.device] -= stage.memory.fullest_tile;
+    stage = coster_.stage(index, split[index], end_of_stage(split, index, may_start_.size()),
+                          pipeline_.capacity_of(index) - used[stage.device]);
+    charge(stage);
+  }
+}
+
+Plan Planner::assemble(std::vector<Stage> stages) {
+  Plan plan{.stages = std::move(stages),
+            .objective = pipeline_.objective,
+            .schedule = pipeline_.schedule,
+            .time_origin = model_.time_origin(),
+            .coded_notes = pipeline_.notes};
+  tbb::parallel_for(std::size_t{0}, plan.stages.size(), [&](std::size_t index) {
+    Stage& stage = plan.stages[index];
+    cost_stage(model_, problem_.layering, pipeline_.devices[stage.device],
+               plan.schedule.kind != ScheduleKind::inference, stage);
+  });
+  for (const Device& device : pipeline_.devices) plan.devices.push_back({.device = device});
+  std::vector<ActionCosts> costs;
+  for (const Stage& stage : plan.stages) {
+    plan.devices[stage.device].time += stage.time;
+    plan.slowest_time = std::max(plan.slowest_time, stage.time);
+    costs.push_back({stage.passes.forward, stage.passes.backward});
+    plan.devices[stage.device].used += stage.memory.fullest_tile;
+  }
+  for (const PlannedDevice& device : plan.devices) {
+    plan.fits = plan.fits && device.fits();
+    if (!device.device.host) plan.peak_memory = std::max(plan.peak_memory, device.used);
+  }
+  if (kind_ == ModelKind::workload) plan.granularity = Granularity::operation;
+  const SimulatedStep step = simulate_step(actions_of(plan.schedule), costs);
+  plan.step_time = step.time;
+  plan.bubble = step.bubble;
+  return plan;
+}
+
+}  // namespace pipefit

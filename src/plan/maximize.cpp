@@ -1,0 +1,104 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/failure.h"
+#include "core/task.h"
+#include "pipefit/core/text.h"
+#include "plan/compare.h"
+#include "plan/largest_value.h"
+#include "plan/planner.h"
+#include "plan/splits.h"
+
+namespace pipefit {
+namespace {
+
+constexpr std::int64_t kLargestDimension = std::int64_t{1} << 32;
+
+/// What the device with the least room has to spare.
+double spare_of(const Plan& plan) {
+  Bytes spare = kNoLimit;
+  for (const PlannedDevice& planned : plan.devices)
+    spare = std::min(spare, planned.device.memory.value_or(kNoLimit) - planned.used);
+  return static_cast<double>(spare);
+}
+
+/// Sizes the model for values of one dimension. A value that the model refuses does not fit.
+class DimensionSearch {
+ public:
+  DimensionSearch(const ProblemSource& source, std::string dimension)
+      : source_(source), dimension_(std::move(dimension)), progress_("maximising " + dimension_, 24) {}
+
+  std::int64_t run(std::int64_t guess, const std::function<Plan(const Problem&)>& plan_of) {
+    refused_.reset();
+    return largest_that_fits(guess, kLargestDimension, [&](std::int64_t value) -> std::optional<double> {
+      progress_.advance();
+      std::optional<Problem> problem;
+      try {
+        problem = source_({{dimension_, value}});
+      } catch (const FixedSizeError&) {
+        throw;
+      } catch (const Error& error) {
+        refused_ = {value, error.what()};
+        return std::nullopt;
+      }
+      return spare_of(plan_of(*problem));
+    });
+  }
+
+  /// Why the model itself refused `value`, if it did.
+  [[nodiscard]] std::optional<std::string> refusal_of(std::int64_t value) const {
+    return refused_ && refused_->first == value ? std::optional(refused_->second) : std::nullopt;
+  }
+
+ private:
+  const ProblemSource& source_;
+  std::string dimension_;
+  Task progress_;
+  std::optional<std::pair<std::int64_t, std::string>> refused_;
+};
+
+}  // namespace
+
+PlanResult plan_largest(const ProblemSource& source, const PlanOptions& given, const std::string& dimension,
+                        std::int64_t guess) {
+  const Problem first = source({{dimension, guess}});
+  if (!first.profile.dimensions.contains(dimension)) {
+    std::vector<std::string> names;
+    for (const auto& [name, value] : first.profile.dimensions) names.push_back(name);
+    throw Error(fmt::format("{} has no dimension '{}' to maximise", first.profile.name, dimension),
+                names.empty() ? "its shapes are fixed: use a model with dynamic dimensions, or a checkpoint"
+                              : "choose from " + list_some(names, names.size()));
+  }
+  PlanOptions options = given;
+  options.devices = std::max(1, stated_devices(first.profile, given));
+  if (make_pipeline(stage_model_of(first), options, options.devices).largest_capacity() == kNoLimit) {
+    throw failure("maximize_needs_memory");
+  }
+  DimensionSearch search(source, dimension);
+  Maximum maximum{.dimension = dimension};
+  PlanOptions roomiest = options;  // Whether any split fits does not depend on the objective.
+  roomiest.objective = Objective::memory;
+  maximum.value = search.run(guess, [&](const Problem& problem) { return Planner(problem).plan(roomiest); });
+  const std::optional<std::string> refusal = search.refusal_of(maximum.value + 1);
+  maximum.at_limit = maximum.value == kLargestDimension || refusal;
+  const std::int64_t configured = dimension == "context" ? rules_of(first).model.largest_context : 0;
+  if (configured > 0 && configured < maximum.value) maximum.configured = configured;
+
+  const Planner planner(first);
+  const int stages = options.devices * chunks_of(options);
+  if (options.devices > 1 && stages <= std::ranges::count(planner.may_start(), true)) {
+    const std::optional<Split> own = framework_split(first, planner.may_start(), stages);
+    const Split baseline = own.value_or(even_split(first.layering, planner.may_start(), stages));
+    maximum.baseline_name = own ? "default" : "even";
+    maximum.baseline =
+        search.run(maximum.value, [&](const Problem& problem) { return Planner(problem).cost(options, baseline); });
+  }
+  PlanResult result = plan_with_advice(source({{dimension, maximum.value > 0 ? maximum.value : 1}}), options, true);
+  if (refusal) result.plan.coded_notes.push_back({"model_sets_maximum", {*refusal}});
+  result.maximum = std::move(maximum);
+  return result;
+}
+
+}  // namespace pipefit

@@ -1,0 +1,138 @@
+#include "plan/pipeline.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/failure.h"
+#include "pipefit/core/text.h"
+
+namespace pipefit {
+namespace {
+
+constexpr int kLeastDefaultMicroBatches = 8;
+constexpr std::int64_t kMostPasses = 4'000'000;
+
+/// The entry for a device, from a list of none, one for all, or one for each.
+template <typename Value>
+std::optional<Value> entry_for(const std::vector<Value>& list, int device, int devices, std::string_view option) {
+  if (list.empty()) return std::nullopt;
+  if (list.size() == 1) return list.front();
+  if (std::ssize(list) != devices) {
+    throw failure("list_length", {option, list.size(), devices});
+  }
+  return list[device];
+}
+
+void note_once(Pipeline& pipeline, Note note) {
+  if (std::ranges::find(pipeline.notes, note) == pipeline.notes.end()) pipeline.notes.push_back(std::move(note));
+}
+
+Device fit_preset_to(const Profile& profile, Device preset, Pipeline& pipeline) {
+  if (preset.tiles == profile.target.tiles) return preset;
+  if (profile.target.tiles != 1) {
+    throw failure("tile_count_differs", {profile.name, profile.target.tiles, preset.name, preset.tiles});
+  }
+  note_once(pipeline, {"tiles_pooled", {preset.tiles, preset.name}});
+  if (preset.memory) *preset.memory *= preset.tiles;
+  return preset;
+}
+
+/// With no --device, times still need speeds to come from. The memory stays the profile's own.
+Device default_device(const StageModel& model, Pipeline& pipeline) {
+  const Target& target = model.profile().target;
+  Device device;
+  if (target.tiles > 1) {
+    const Device mk1 = find_device("ipu-mk1");
+    device = target.tiles == mk1.tiles ? mk1 : find_device("ipu-mk2");
+    if (target.clock_hertz > 0) device.clock_hertz = target.clock_hertz;
+  } else if (model.uses_roofline() && model.time_origin() != Origin::unavailable) {
+    device = find_device("a100");
+    note_once(pipeline, {"default_roofline", {device.name}});
+  }
+  device.name.clear();
+  device.memory = target.bytes_per_tile;
+  return device;
+}
+
+Schedule make_schedule(const PlanOptions& options, int devices) {
+  Schedule schedule{.kind = options.training ? options.training->schedule : ScheduleKind::inference,
+                    .devices = devices,
+                    .micro_batches = options.micro_batches,
+                    .chunks = chunks_of(options)};
+  const bool interleaved = schedule.kind == ScheduleKind::interleaved;
+  if (schedule.micro_batches == 0) {
+    schedule.micro_batches = std::max(kLeastDefaultMicroBatches, devices);
+    if (interleaved) schedule.micro_batches = static_cast<int>(round_up(schedule.micro_batches, devices));
+  }
+  if (interleaved && schedule.micro_batches % devices != 0) {
+    throw failure("micro_batches_not_multiple",
+                  {devices, schedule.micro_batches, round_up(schedule.micro_batches, devices)});
+  }
+  if (std::int64_t{schedule.micro_batches} * devices * schedule.chunks > kMostPasses) {
+    throw failure("too_many_passes", {kMostPasses});
+  }
+  return schedule;
+}
+
+}  // namespace
+
+Bytes Pipeline::largest_capacity() const {
+  Bytes largest = 0;
+  for (const Device& device : devices) largest = std::max(largest, device.memory.value_or(kNoLimit));
+  return largest;
+}
+
+Bytes Pipeline::smallest_capacity() const {
+  Bytes smallest = kNoLimit;
+  for (const Device& device : devices) smallest = std::min(smallest, device.memory.value_or(kNoLimit));
+  return smallest;
+}
+
+Pipeline make_pipeline(const StageModel& model, const PlanOptions& options, int devices) {
+  const Profile& profile = model.profile();
+  Pipeline pipeline{.schedule = make_schedule(options, devices), .objective = options.objective};
+  if (options.training) pipeline.recompute = options.training->recompute;
+  if (pipeline.recompute == Recompute::automatic) pipeline.objective = Objective::time;
+  if (pipeline.objective == Objective::time && model.time_origin() == Origin::unavailable) {
+    throw failure("no_times", {profile.name});
+  }
+  for (int index = 0; index < devices; ++index) {
+    const auto preset = entry_for(options.presets, index, devices, "device");
+    Device device = preset ? fit_preset_to(profile, *preset, pipeline) : default_device(model, pipeline);
+    if (const auto memory = entry_for(options.memory, index, devices, "memory")) device.memory = memory;
+    const Bytes reserve = entry_for(options.reserve, index, devices, "reserve").value_or(0);
+    if (device.memory) {
+      const auto usable =
+          static_cast<Bytes>(static_cast<long double>(*device.memory) * options.usable_fraction + 1e-3L);
+      if (reserve > 0 && reserve >= usable) {
+        throw failure("reserve_leaves_nothing", {reserve, usable});
+      }
+      device.memory = usable - reserve;
+    } else if (reserve > 0 || options.usable_fraction < 1) {
+      throw failure("reserve_needs_memory");
+    }
+    if (options.bandwidth > 0) device.link_bandwidth = options.bandwidth;
+    pipeline.devices.push_back(std::move(device));
+  }
+  if (!model.uses_roofline() && !options.presets.empty() && profile.target.tiles == 1) {
+    note_once(pipeline, {"times_are_the_profiles"});
+  }
+  for (int stage = 0; stage < pipeline.stages(); ++stage)
+    pipeline.in_flight.push_back(in_flight(pipeline.schedule, stage));
+  return pipeline;
+}
+
+int chunks_of(const PlanOptions& options) {
+  return options.training && options.training->schedule == ScheduleKind::interleaved ? options.training->chunks : 1;
+}
+
+int stated_devices(const Profile& profile, const PlanOptions& options) {
+  if (options.devices > 0) return options.devices;
+  if (!options.split.empty()) return std::max(1, static_cast<int>(options.split.size()) / chunks_of(options));
+  const std::size_t listed = std::max({options.presets.size(), options.memory.size(), options.reserve.size()});
+  return listed > 1 ? static_cast<int>(listed) : profile.target.devices;
+}
+
+}  // namespace pipefit

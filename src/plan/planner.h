@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backend/lower.h"
+#include "pipefit/solve/planner.h"
+#include "plan/range_coster.h"
+
+namespace pipefit {
+
+/// Plans one problem under any options, keeping what it has costed from one question to the next.
+class Planner {
+ public:
+  explicit Planner(const Problem& problem);
+  Planner(const Planner&) = delete;
+  Planner& operator=(const Planner&) = delete;
+
+  Plan plan(const PlanOptions& options);
+  Plan cost(const PlanOptions& options, const Split& split);
+  Plan cost(const PlanOptions& options, std::vector<Stage> stages, const std::vector<Device>& devices);
+  std::vector<Stage> cost(const PlanOptions& options, int stages, const std::vector<StageQuery>& queries);
+  Plan greedy(const PlanOptions& options, int devices);
+
+  /// The fewest like devices that some split fits on.
+  std::optional<int> fewest_devices(const PlanOptions& options);
+
+  [[nodiscard]] int most_devices(const PlanOptions& options) const;
+  [[nodiscard]] const std::vector<bool>& may_start() const { return may_start_; }
+  [[nodiscard]] const StageModel& model() const { return model_; }
+
+ private:
+  void set_up(const PlanOptions& options, int devices);
+  Plan solve(const PlanOptions& options, int devices);
+  Plan solve_layers();
+  Plan solve_with_chunks(double time_limit);
+  Plan solve_operations(const PlanOptions& options, int devices);
+  std::optional<Split> best_that_fits(const Plan& seed);
+  Split least_overflow(const Plan& seed);
+  std::optional<Split> solve_chain_by(const std::function<double(int, Load)>& value, double tolerance);
+  Plan assemble(const Split& split);
+  Plan assemble(std::vector<Stage> stages);
+  void share_out_recomputation(std::vector<Stage>& stages, const Split& split);
+
+  const Problem& problem_;
+  ModelKind kind_;
+  StageModel model_;
+  std::vector<bool> may_start_;
+  RangeCoster coster_;
+  Pipeline pipeline_;
+};
+
+}  // namespace pipefit

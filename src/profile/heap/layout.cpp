@@ -1,0 +1,158 @@
+#include "profile/heap/layout.h"
+
+#include <algorithm>
+#include <boost/unordered/unordered_flat_map.hpp>
+#include <numeric>
+#include <vector>
+
+#include "profile/heap/packing.h"
+#include "profile/heap/steps.h"
+
+namespace pipefit::heap {
+namespace {
+
+constexpr Bytes kTupleEntryBytes = 8;
+
+/// Turns a set of operations into buffers, and the allocations of its results and donated arguments.
+class StageBuffers {
+ public:
+  StageBuffers(const Profile& profile, const DataFlow& flow, std::span<const OperationId> operations,
+               std::uint8_t space)
+      : profile_(profile), flow_(flow), set_(profile, operations), space_(space) {}
+
+  HeapLayout lay_out(bool breadth_first) && {
+    buffers_.reserve(2 * set_.operations().size());
+    buffer_ids_.reserve(2 * set_.operations().size());
+    std::uint32_t step = 0;
+    for (const Step& next : steps_of(profile_, flow_, set_, breadth_first)) add(next, ++step);
+    reserve(step + 1);
+    lend_allocations(buffers_, allocations_);
+    const Heap packed = pack_heap(buffers_);
+    layout_.temporaries = packed.bytes;
+    for (std::size_t role = 0; role < kRoleCount; ++role) layout_.roles.values[role] += packed.fullest.values[role];
+    layout_.roles[Role::scratch] +=
+        layout_.total() - std::accumulate(layout_.roles.values.begin(), layout_.roles.values.end(), Bytes{0});
+    return layout_;
+  }
+
+ private:
+  /// What a buffer is to the stage.
+  struct Use {
+    VariableId variable;
+    bool is_argument = false;
+    bool leaves = false;
+    std::span<const VariableId> may_overwrite;  ///< Once a cut has freed them.
+  };
+
+  [[nodiscard]] bool is_view(VariableId id) const {
+    const Variable& variable = profile_.variables[id];
+    return variable.storage.valid() && variable.live.empty();
+  }
+
+  /// The buffer that holds a variable; a new one is an argument until an operation says that it makes it.
+  std::uint32_t buffer_of(VariableId id) {
+    while (is_view(id)) id = profile_.variables[id].storage;
+    const auto [entry, is_new] = buffer_ids_.try_emplace(id, static_cast<std::uint32_t>(buffers_.size()));
+    if (is_new) {
+      const Variable& variable = profile_.variables[id];
+      buffers_.push_back({.bytes = variable.space == space_ ? variable.bytes : 0, .role = variable.role});
+      uses_.push_back({.variable = id, .is_argument = true});
+    }
+    return entry->second;
+  }
+
+  void add(const Step& next, std::uint32_t step) {
+    const Operation& operation = profile_.operations[next.operation];
+    decltype(Buffer::operands) operands;
+    for (const VariableId input : next.inputs) {
+      operands.push_back(buffer_of(input));
+      buffers_[operands.back()].last = step;
+    }
+    for (const VariableId output : operation.outputs) {
+      const VariableId root = flow_.root(output);
+      if (!flow_.producer(root).valid()) buffer_of(root);
+      const std::uint32_t id = buffer_of(output);
+      uses_[id].leaves |= profile_.variables[output].is_result || !set_.contains_all(flow_.consumers(output));
+      if (operation.type == kSeamType) uses_[id].may_overwrite = operation.touched;
+      if (is_view(output)) continue;
+      uses_[id].is_argument = false;
+      Buffer& buffer = buffers_[id];
+      buffer.first = buffer.last = step;
+      if (output == operation.outputs.front()) buffer.operands = operands;
+      if (operation.type == "copy" && !operands.empty()) buffer.copies = operands.front();
+    }
+  }
+
+  std::uint32_t allocate(Bytes bytes) {
+    allocations_.push_back(bytes);
+    return static_cast<std::uint32_t>(allocations_.size() - 1);
+  }
+
+  /// Lets a buffer take the place of an operand that it is the last to read.
+  void reuse(std::uint32_t id, VariableId operand) {
+    const auto found = buffer_ids_.find(operand);
+    if (found == buffer_ids_.end() || uses_[found->second].is_argument) return;
+    const Buffer& earlier = buffers_[found->second];
+    if (earlier.first < earlier.last && earlier.last == buffers_[id].first) buffers_[id].reuses = found->second;
+  }
+
+  /// Gives arguments and results their allocations. An argument that is not donated is never lent, so it needs none.
+  void reserve(std::uint32_t end) {
+    Bytes result_count = 0;
+    for (std::uint32_t id = 0; id < buffers_.size(); ++id) {
+      Buffer& buffer = buffers_[id];
+      if (uses_[id].is_argument) {
+        layout_.arguments += buffer.bytes;
+        layout_.roles[buffer.role] += buffer.bytes;
+        continue;
+      }
+      if (uses_[id].leaves) {
+        buffer.last = end;
+        ++result_count;
+      }
+      if (const VariableId root = flow_.root(uses_[id].variable); !flow_.producer(root).valid()) {
+        Buffer& donated = buffers_[buffer_ids_.at(root)];
+        if (donated.allocation == kNoBuffer) donated.allocation = allocate(donated.bytes);
+        buffer.allocation = donated.allocation;
+      } else if (uses_[id].leaves) {
+        buffer.allocation = allocate(buffer.bytes);
+        layout_.results += buffer.bytes;
+        layout_.roles[buffer.role] += buffer.bytes;
+      }
+      reuse(id, profile_.variables[uses_[id].variable].storage);
+      for (const VariableId operand : uses_[id].may_overwrite) reuse(id, operand);
+    }
+    for (std::uint32_t id = 0; id < buffers_.size(); ++id) {
+      if (uses_[id].is_argument && buffers_[id].allocation == kNoBuffer) buffers_[id].bytes = 0;
+    }
+    if (result_count > 1 && space_ == 0) layout_.results += result_count * kTupleEntryBytes;
+  }
+
+  const Profile& profile_;
+  const DataFlow& flow_;
+  OperationSet set_;
+  std::uint8_t space_;
+  boost::unordered_flat_map<VariableId, std::uint32_t, std::hash<VariableId>> buffer_ids_;
+  std::vector<Buffer> buffers_;
+  std::vector<Use> uses_;
+  std::vector<Bytes> allocations_;
+  HeapLayout layout_;
+};
+
+}  // namespace
+
+bool may_fuse_away(const Profile& profile, const DataFlow& flow, VariableId id) {
+  if (!flow.producer(id).valid()) return false;
+  const Operation& producer = profile.operations[flow.producer(id)];
+  return producer.type == kSeamType || std::ranges::any_of(flow.consumers(id), [&](OperationId reader_id) {
+           const Operation& reader = profile.operations[reader_id];
+           return reader.type == kSeamType && (producer.type == "fusion" || std::ranges::count(reader.touched, id) > 0);
+         });
+}
+
+HeapLayout lay_out(const Profile& profile, const DataFlow& flow, std::span<const OperationId> operations,
+                   bool breadth_first, std::uint8_t space) {
+  return StageBuffers(profile, flow, operations, space).lay_out(breadth_first);
+}
+
+}  // namespace pipefit::heap

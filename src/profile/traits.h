@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "pipefit/core/error.h"
+#include "pipefit/profile/profile.h"
+
+namespace pipefit {
+
+enum class ModelKind : std::uint8_t {
+  architecture,  ///< Weights and a configuration.
+  graph,         ///< Operators and tensors, as an exporter wrote them.
+  program,       ///< What a compiler made.
+  workload,      ///< Nodes with measured times and sizes, to be placed on accelerators and hosts.
+};
+
+/// Where the scopes of operations come from.
+enum class ScopeNames : std::uint8_t { pytorch_modules, debug_names, other_framework };
+
+/// What later steps must know of a model, beside its operations and variables.
+struct ModelTraits {
+  ModelKind kind = ModelKind::program;
+  std::string backend = "ideal";  ///< The one that runs it, unless the deployment names another.
+  ScopeNames names = ScopeNames::pytorch_modules;
+  bool marks_inputs = true;        ///< False if the first operation that uses an input seems to make it.
+  bool breadth_first = false;      ///< The compiler runs each operation as soon as it can, as XLA does on a CPU.
+  std::optional<Error> no_layers;  ///< Why it cannot be divided into layers.
+
+  // Of an architecture.
+  std::string model_type;
+  std::string block_type;  ///< The Operation::type of its blocks.
+  std::int64_t largest_context = 0;
+  std::int64_t tensor_parallel = 1;
+  std::int64_t expert_parallel = 1;
+};
+
+/// A model at fixed sizes.
+struct SizedModel {
+  Profile profile;
+  ModelTraits traits;
+};
+
+}  // namespace pipefit

@@ -1,0 +1,50 @@
+#include "pipefit/core/text.h"
+#include "pipefit/profile/heap_layout.h"
+#include "read/parsed_model.h"
+
+namespace pipefit {
+
+void store_traits(SizedModel& model) {
+  const ModelTraits& traits = model.traits;
+  auto& attributes = model.profile.attributes;
+  if (traits.breadth_first) attributes[kScheduleAttribute] = kBreadthFirst;
+  if (traits.no_layers) {
+    attributes["no_layers"] = traits.no_layers->what();
+    attributes["no_layers_remedy"] = traits.no_layers->next_step();
+  }
+  if (traits.kind == ModelKind::architecture) {
+    attributes.insert({{"model_type", traits.model_type},
+                       {"block_type", traits.block_type},
+                       {"largest_context", std::to_string(traits.largest_context)},
+                       {"tensor_parallel", std::to_string(traits.tensor_parallel)},
+                       {"expert_parallel", std::to_string(traits.expert_parallel)}});
+  }
+}
+
+Profile with_stored_traits(SizedModel model) {
+  store_traits(model);
+  word_notes(model.profile);
+  return std::move(model.profile);
+}
+
+ModelTraits stored_traits(const Profile& profile) {
+  const auto text = [&](const char* key) { return profile.attributes.contains(key) ? profile.attributes.at(key) : ""; };
+  ModelTraits traits{.marks_inputs = profile.allocation != Allocation::fixed,
+                     .breadth_first = text(kScheduleAttribute) == kBreadthFirst,
+                     .model_type = text("model_type"),
+                     .block_type = text("block_type"),
+                     .largest_context = parse_integer(text("largest_context")).value_or(0),
+                     .tensor_parallel = parse_integer(text("tensor_parallel")).value_or(1),
+                     .expert_parallel = parse_integer(text("expert_parallel")).value_or(1)};
+  if (profile.attributes.contains("no_layers")) traits.no_layers.emplace(text("no_layers"), text("no_layers_remedy"));
+  if (profile.format == "checkpoint") traits.kind = ModelKind::architecture;
+  if (profile.format == "onnx") std::tie(traits.kind, traits.backend) = std::pair(ModelKind::graph, "onnxruntime");
+  if (profile.format == "placement") std::tie(traits.kind, traits.backend) = std::pair(ModelKind::workload, "workload");
+  if (profile.format == "poplar") traits.names = ScopeNames::debug_names;
+  if (profile.format == "xla" || text("container") == "gguf") traits.names = ScopeNames::other_framework;
+  if (profile.allocation == Allocation::heap) traits.backend = "xla";
+  if (profile.allocation == Allocation::fixed) traits.backend = "poplar";
+  return traits;
+}
+
+}  // namespace pipefit
