@@ -39,7 +39,8 @@ struct Backend {
 struct ProblemRules {
   ModelTraits model;
   CostRules cost;
-  std::string backend;  ///< The name of the one that runs it.
+  std::string backend;            ///< The name of the one that runs it.
+  bool sums_stage_peaks = false;  ///< For a device with several stages, as the released interface does.
 };
 
 std::span<const Backend> backends();

@@ -71,7 +71,10 @@ ProblemRules rules_for(ModelTraits traits) {
 }
 
 ProblemRules rules_of(const Problem& problem) {
-  return problem.rules ? *problem.rules : rules_for(stored_traits(problem.profile));
+  if (problem.rules) return *problem.rules;
+  ProblemRules rules = rules_for(stored_traits(problem.profile));
+  rules.sums_stage_peaks = true;
+  return rules;
 }
 
 }  // namespace pipefit

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "core/failure.h"
-#include "cost/schedule/actions.h"
 #include "pipefit/core/text.h"
+#include "plan/device_peaks.h"
 #include "plan/planner.h"
 #include "plan/splits.h"
 
@@ -66,8 +66,7 @@ Plan Planner::assemble(const Split& split) {
   const bool shared_choice = pipeline_.schedule.chunks > 1 && pipeline_.recompute == Recompute::automatic;
   std::vector<Stage> stages(split.size());
   for (int stage = 0; stage < pipeline_.stages(); ++stage) {
-    stages[stage] = coster_.stage(stage, split[stage], end_of_stage(split, stage, may_start_.size()),
-                                  shared_choice ? std::optional<Bytes>(0) : std::nullopt);
+    stages[stage] = coster_.stage(stage, split[stage], end_of_stage(split, stage, may_start_.size()));
   }
   if (shared_choice) share_out_recomputation(stages, split);
   return assemble(std::move(stages));
@@ -75,18 +74,25 @@ Plan Planner::assemble(const Split& split) {
 
 /// From stages at their smallest, each in turn recomputes only what the others on its device leave no room for.
 void Planner::share_out_recomputation(std::vector<Stage>& stages, const Split& split) {
-  std::vector<Bytes> used(pipeline_.devices.size());
-  const auto charge = [&](Stage& stage) {
-    cost_stage(model_, problem_.layering, pipeline_.devices[stage.device], true, stage);
-    used[stage.device] += stage.memory.fullest_tile;
+  const DevicePeaks peaks(problem_, pipeline_.schedule);
+  std::vector<Load> loads(stages.size());
+  const auto choose = [&](int index, Bytes room) {
+    const std::size_t end = end_of_stage(split, index, may_start_.size());
+    stages[index] = coster_.stage(index, split[index], end, room);
+    loads[index] = load_of(
+        coster_.recompute_costs_of(split[index], end).memory(stages[index].recomputed, stages[index].in_flight), 0);
   };
-  std::ranges::for_each(stages, charge);
+  for (int index = 0; index < pipeline_.stages(); ++index) choose(index, 0);
   for (int index = pipeline_.stages() - 1; index >= 0; --index) {
-    Stage& stage = stages[index];
-    used[stage.device] -= stage.memory.fullest_tile;
-    stage = coster_.stage(index, split[index], end_of_stage(split, index, may_start_.size()),
-                          pipeline_.capacity_of(index) - used[stage.device]);
-    charge(stage);
+    // The device's peak falls by no more than the stage's, so taking the excess off its room never takes too much.
+    for (Bytes room = pipeline_.capacity_of(index);;) {
+      choose(index, room);
+      const auto taken = static_cast<Bytes>(loads[index].memory);
+      const Bytes excess =
+          static_cast<Bytes>(peaks.together(stages[index].device, loads)) - pipeline_.capacity_of(index);
+      if (excess <= 0 || taken > room) break;
+      room = taken - excess;
+    }
   }
 }
 
@@ -102,19 +108,17 @@ Plan Planner::assemble(std::vector<Stage> stages) {
                plan.schedule.kind != ScheduleKind::inference, stage);
   });
   for (const Device& device : pipeline_.devices) plan.devices.push_back({.device = device});
-  std::vector<ActionCosts> costs;
+  const SimulatedStep step = simulate_plan(problem_, plan);
   for (const Stage& stage : plan.stages) {
+    plan.devices[stage.device].used = step.peaks[stage.device];
     plan.devices[stage.device].time += stage.time;
     plan.slowest_time = std::max(plan.slowest_time, stage.time);
-    costs.push_back({stage.passes.forward, stage.passes.backward});
-    plan.devices[stage.device].used += stage.memory.fullest_tile;
   }
   for (const PlannedDevice& device : plan.devices) {
     plan.fits = plan.fits && device.fits();
     if (!device.device.host) plan.peak_memory = std::max(plan.peak_memory, device.used);
   }
   if (kind_ == ModelKind::workload) plan.granularity = Granularity::operation;
-  const SimulatedStep step = simulate_step(actions_of(plan.schedule), costs);
   plan.step_time = step.time;
   plan.bubble = step.bubble;
   return plan;

@@ -9,6 +9,7 @@
 #include "core/task.h"
 #include "pipefit/core/text.h"
 #include "pipefit/solve/graph_split.h"
+#include "plan/device_peaks.h"
 #include "plan/splits.h"
 
 namespace pipefit {
@@ -134,6 +135,7 @@ Split Planner::least_overflow(const Plan& seed) {
 }
 
 Plan Planner::solve_with_chunks(double time_limit) {
+  const DevicePeaks peaks(problem_, pipeline_.schedule);
   const auto search = [&](Recompute recompute) {
     const Recompute asked = std::exchange(pipeline_.recompute, recompute);
     InterleavedProblem problem{
@@ -144,7 +146,9 @@ Plan Planner::solve_with_chunks(double time_limit) {
         .bound = [&](int stage, std::size_t begin, std::size_t end) { return coster_.bound(stage, begin, end); },
         .load = [&](int stage, std::size_t begin, std::size_t end) { return coster_.load(stage, begin, end); },
         .start = spread_evenly(may_start_, pipeline_.stages()),
-        .time_limit = time_limit};
+        .time_limit = time_limit,
+        .together = [&](std::size_t device, std::span<const Load> stages) { return peaks.together(device, stages); },
+        .share = [&](int stage, const Load& load) { return peaks.share(stage, load); }};
     for (const Device& device : pipeline_.devices) {
       problem.capacities.push_back(device.memory ? static_cast<double>(*device.memory) : kNotAllowed);
     }

@@ -26,6 +26,7 @@ RangeCoster::RangeCoster(const StageModel& model, const Layering& layering, std:
 
 void RangeCoster::use(const Pipeline& pipeline) {
   pipeline_ = &pipeline;
+  table_is_exact_ = model_.bound_is_exact(std::ranges::max(pipeline.in_flight));
   if (pipeline.recompute != Recompute::none && saved_before_.empty()) {
     find_savings();
     speeds_.clear();
@@ -101,7 +102,8 @@ Load RangeCoster::bound(int stage, std::size_t begin, std::size_t end) const {
   // Measured transfers are added and taken back as a row grows, which can leave a trace below zero.
   const Traffic traffic{.measured_time = std::max(0.0, cost.measured_transfer_time), .untimed = cost.untimed_transfer};
   Load load{static_cast<double>(cost.memory) + ((in_flight - 1) * static_cast<double>(cost.stash)),
-            speeds.before[end] - speeds.before[begin] + transfer_time(traffic, pipeline_->device_of(stage))};
+            speeds.before[end] - speeds.before[begin] + transfer_time(traffic, pipeline_->device_of(stage)),
+            static_cast<double>(cost.resident), static_cast<double>(cost.stash)};
   if (pipeline_->recompute == Recompute::none) return load;
 
   const double excess = load.memory - static_cast<double>(pipeline_->capacity_of(stage));
@@ -115,12 +117,11 @@ Load RangeCoster::bound(int stage, std::size_t begin, std::size_t end) const {
     load.time += excess / in_flight * speeds.best_rate[begin][end - begin - 1];
   }
   load.memory = std::max(0.0, load.memory - saved);
+  load.stash = std::max(0.0, load.stash - static_cast<double>(saved_before_[end] - saved_before_[begin]));
   return load;
 }
 
-bool RangeCoster::bound_is_exact() const {
-  return pipeline_->recompute == Recompute::none && model_.bound_is_exact(std::ranges::max(pipeline_->in_flight));
-}
+bool RangeCoster::bound_is_exact() const { return pipeline_->recompute == Recompute::none && table_is_exact_; }
 
 const RecomputeCosts& RangeCoster::recompute_costs_of(std::size_t begin, std::size_t end) {
   const auto [entry, added] = recompute_costs_.try_emplace({begin, end});
@@ -145,26 +146,28 @@ Load RangeCoster::load(int stage, std::size_t begin, std::size_t end) {
   const Load least = bound(stage, begin, end);
   if (bound_is_exact() || least.memory == kNotAllowed) return least;
   const int in_flight = pipeline_->in_flight[stage];
-  Load load = least;
+  Load load;
   if (pipeline_->recompute == Recompute::none) {
     // A heap's figure for one micro-batch gives the others; a tile's stash differs from tile to tile.
     const int costed = model_.allocator().is_by_tile() ? in_flight : 1;
     const auto [entry, added] = memory_.try_emplace({begin, end, costed});
     if (added) entry->second = model_.memory(operations_of(layering_, begin, end), costed);
-    load.memory = static_cast<double>(entry->second.fullest_tile + ((in_flight - costed) * entry->second.stash));
+    load = load_of(entry->second, least.time);
+    load.memory += (in_flight - costed) * load.stash;
     if (model_.allocator().leaves_gaps()) load.memory = std::max(load.memory, least.memory);
   } else {
     const RecomputeCosts& costs = recompute_costs_of(begin, end);
     const std::vector<LayerId> layers = recomputed(stage, costs, pipeline_->capacity_of(stage));
     const Speeds& speeds = speeds_[speeds_of_stage_[stage]];
     const RangeCost& cost = table_->at(begin, end);
-    load.memory = static_cast<double>(costs.memory(layers, in_flight).fullest_tile);
+    load = load_of(costs.memory(layers, in_flight), 0);
     load.time = speeds.before[end] - speeds.before[begin] +
                 transfer_time({.untimed = cost.untimed_transfer}, pipeline_->device_of(stage));
     for (const LayerId layer : layers) load.time += speeds.forward[layer.index()];
   }
   if (load.memory < least.memory) proven_exact_ = false;
-  return {load.memory, std::max(load.time, least.time)};
+  load.time = std::max(load.time, least.time);
+  return load;
 }
 
 Stage RangeCoster::stage(int stage, std::size_t begin, std::size_t end, std::optional<Bytes> capacity) {

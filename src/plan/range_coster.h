@@ -35,6 +35,8 @@ class RangeCoster {
   /// With its recomputed layers chosen to fit `capacity`, or else the stage's device.
   Stage stage(int stage, std::size_t begin, std::size_t end, std::optional<Bytes> capacity = std::nullopt);
 
+  const RecomputeCosts& recompute_costs_of(std::size_t begin, std::size_t end);
+
   /// False once a load was below its bound, or a choice of layers to recompute was approximate.
   [[nodiscard]] bool proven_exact() const { return proven_exact_; }
 
@@ -52,7 +54,6 @@ class RangeCoster {
   Speeds measure(const Device& device);
   void find_savings();
   void find_best_rates(Speeds& speeds) const;
-  const RecomputeCosts& recompute_costs_of(std::size_t begin, std::size_t end);
   std::vector<LayerId> recomputed(int stage, const RecomputeCosts& costs, Bytes capacity);
 
   const StageModel& model_;
@@ -63,12 +64,18 @@ class RangeCoster {
   std::vector<std::size_t> speeds_of_stage_;
   std::vector<Bytes> saved_before_;
   std::optional<RangeTable> table_;
+  bool table_is_exact_ = false;
   Bytes memory_limit_ = 0;
   double time_limit_ = 0;
   std::map<Range, RecomputeCosts> recompute_costs_;
   std::map<std::tuple<std::size_t, std::size_t, int>, MemoryUse> memory_;
   bool proven_exact_ = true;
 };
+
+inline Load load_of(const MemoryUse& use, double time) {
+  return {static_cast<double>(use.fullest_tile), time, static_cast<double>(use.resident),
+          static_cast<double>(use.stash)};
+}
 
 /// Fills in a stage's layers, memory, traffic and times from its operations, micro-batches and recomputed layers.
 void cost_stage(const StageModel& model, const Layering& layering, const Device& device, bool training, Stage& stage);

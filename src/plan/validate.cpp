@@ -7,6 +7,7 @@
 
 #include "backend/lower.h"
 #include "pipefit/stage/recompute.h"
+#include "plan/device_peaks.h"
 
 namespace pipefit {
 
@@ -50,7 +51,6 @@ std::optional<std::string> find_plan_fault(const Problem& problem, const Plan& p
           find_assignment_fault(problem.profile, plan.stages, problem.framework.empty() ? nullptr : &problem.layering))
     return fault;
   const StageModel model = stage_model_of(problem);
-  std::vector<Bytes> used(plan.devices.size());
   for (int index = 0; index < std::ssize(plan.stages); ++index) {
     const Stage& stage = plan.stages[index];
     const int waiting = in_flight(plan.schedule, index);
@@ -60,8 +60,8 @@ std::optional<std::string> find_plan_fault(const Problem& problem, const Plan& p
             : recompute_costs(model, problem.layering, stage.operations).memory(stage.recomputed, waiting);
     if (use != stage.memory)
       return fmt::format("stage {} takes {} bytes, not what the plan says", index, use.fullest_tile);
-    used.at(stage.device) += use.fullest_tile;
   }
+  const std::vector<Bytes> used = simulate_plan(problem, plan).peaks;
   bool fits = true;
   for (std::size_t device = 0; device < used.size(); ++device) {
     fits = fits && used[device] <= plan.devices[device].device.memory.value_or(used[device]);

@@ -73,7 +73,7 @@ def commands(corpus: Path, poplar: Path) -> Iterator[str]:
         yield from (f"$P {view} {model}" for view in VIEWS)
         yield from (f"$P plan {model} {plan}" for plan in PLANS + (CHECKPOINT_PLANS if kind == "checkpoint" else []))
         yield from (f"$P plan {model} --devices 2 --emit {framework}" for framework in FRAMEWORKS)
-        yield f"$P report {model} --devices 3 -o r.html; md5sum r.html"
+        yield f"$P report {model} --devices 3 -o r.html; grep id=.data r.html | md5sum"
         reopen = "$P summary m.pfit; $P plan m.pfit --devices 2 --training; $P diff m.pfit"
         yield f"$P save {model} -o m.pfit; {reopen} {model}"
         yield f"$P plan {model} --devices 2 --device l4 -o p.json; $P plan {model} --plan p.json --memory 9MB"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "pipefit/solve/chain.h"
 
 namespace pipefit {
@@ -7,10 +9,13 @@ namespace pipefit {
 struct Load {
   double memory = 0;
   double time = 0;
+  double resident = 0;  ///< As in MemoryUse, as is the next.
+  double stash = 0;
 };
 using StageLoad = std::function<Load(int stage, std::size_t begin, std::size_t end)>;
 
-/// Stage s runs on device s mod the number of devices, and a device holds the sum of its stages' memory.
+/// Stage s runs on device s mod the number of devices, and a device holds the sum of its stages' memory unless
+/// `together` is set.
 struct InterleavedProblem {
   std::size_t layers = 0;
   int stages = 1;
@@ -21,6 +26,10 @@ struct InterleavedProblem {
   StageLoad load;
   Split start;            ///< Any allowed split.
   double time_limit = 0;  ///< Seconds. With 0 the search stops after a fixed amount of work, so it is repeatable.
+  /// The peak of a device, from the loads of all stages. It never falls as a load grows from nothing.
+  std::function<double(std::size_t device, std::span<const Load> stages)> together;
+  /// A stage's part of a lower bound on that: the parts of a device's stages add up to no more than its peak.
+  std::function<double(int stage, const Load& load)> share;
 };
 
 struct InterleavedSplit {

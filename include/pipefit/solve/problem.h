@@ -47,8 +47,10 @@ struct Problem {
   /// The framework's own split into that many stages, if it has one: the baseline for the gain.
   std::function<std::optional<Split>(int stages)> default_split;
   std::vector<std::string> notes;
-  std::vector<Note> coded_notes;              ///< Those not yet in words. They follow `notes`.
-  std::shared_ptr<const ProblemRules> rules;  ///< Set by the back end that lowered it. Null takes the profile's own.
+  std::vector<Note> coded_notes;  ///< Those not yet in words. They follow `notes`.
+  /// Set by evaluate(). Null takes the rules of the profile's own back end, and costs a device with several stages as
+  /// the sum of their peaks, which is never too low.
+  std::shared_ptr<const ProblemRules> rules;
 };
 
 /// Makes the problem with some dimensions changed.

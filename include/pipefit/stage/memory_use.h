@@ -14,6 +14,7 @@ struct MemoryUse {
   BytesByRole roles;           ///< The `variables` category by role; heap fragmentation counts as scratch.
   Bytes stash = 0;             ///< Kept from one micro-batch's forward pass for its backward pass, over all tiles.
   std::vector<Bytes> by_tile;  ///< Empty on a one-tile device.
+  Bytes resident = 0;          ///< The part that stays between passes, without the stash. Only on a one-tile device.
 
   bool operator==(const MemoryUse&) const = default;
 };

@@ -14,6 +14,7 @@ struct RangeCost {
   Bytes stash = 0;   ///< Added by each further one.
   double measured_transfer_time = 0;
   Bytes untimed_transfer = 0;
+  Bytes resident = 0;
 };
 
 /// The cost of every run of layers that is worth knowing, each row grown a layer at a time.

@@ -24,9 +24,11 @@ MemoryUse Allocator::memory(const StageModel& model, std::span<const OperationId
   const HeldVariables held(model, operations);
   const std::uint32_t peak = held.events().peak().step;
   MemoryUse use = model.overhead();
+  use.resident = use.total;
   for (std::size_t entry = 0; entry < held.holdings.size(); ++entry) {
     const Holding& holding = held.holdings[entry];
     const Variable& variable = model.profile().variables[held.variables[entry].id];
+    if (holding.resident) use.resident += holding.bytes;
     if (holding.stash) use.stash += holding.bytes;
     if (holding.resident || std::ranges::any_of(holding.held, [&](StepRange range) { return covers(range, peak); })) {
       charge(use, variable.role, holding.bytes, variable.category);

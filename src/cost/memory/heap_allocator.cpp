@@ -58,6 +58,9 @@ class HeapAllocator final : public Allocator {
     const MemoryUse held = Allocator::memory(model, operations, 1);
     MemoryUse use = compiled_alone(model.profile(), model.flow(), operations, breadth_first_);
     use.stash = held.stash;
+    // State that the program returns stays too, though it is no argument.
+    use.resident = std::max(held.resident, use.roles[Role::weights] + use.roles[Role::gradients] +
+                                               use.roles[Role::optimizer_state] + use.roles[Role::cache]);
     if (operations.size() < model.profile().operations.size() && held.total > use.total) {
       charge(use, Role::scratch, held.total - use.total);
     }

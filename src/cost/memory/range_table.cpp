@@ -35,7 +35,7 @@ class RowWorker {
     for (std::size_t last = begin; last < layering_->layers.size() && worthwhile(begin, last + 1, floor); ++last) {
       stage_.add(LayerId(last));
       RangeCost cost{stage_.memory(), stage_.stash(), stage_.traffic().measured_time, stage_.traffic().untimed};
-      floor = stage_.resident();
+      floor = cost.resident = stage_.resident();
       if (own_bound_) {
         floor = cost.memory = own_bound_->add(layering_->layers[LayerId(last)].operations);
         cost.stash = 0;

@@ -65,6 +65,7 @@ struct RemadeLayer {
 MemoryUse RecomputeCosts::memory(std::span<const LayerId> recomputed, int in_flight) const {
   if (recomputed.empty()) return with_waiting_stash(plain, in_flight);
   MemoryUse use = resident;
+  use.resident = use.total;
   use.stash = stash;
   Bytes most_working = working;
   for (const LayerCost& cost : layers) {

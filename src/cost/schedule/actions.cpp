@@ -57,7 +57,8 @@ int in_flight(const Schedule& schedule, int stage) {
   int open = 0;
   int most = 0;
   for (const Action& action : actions_of(schedule, stage % schedule.devices)) {
-    if (action.stage == stage) most = std::max(most, open += action.kind == ActionKind::forward ? 1 : -1);
+    if (action.stage == stage && action.kind == ActionKind::forward) most = std::max(most, ++open);
+    if (action.stage == stage && frees_stash(action.kind)) --open;
   }
   return most;
 }

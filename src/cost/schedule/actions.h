@@ -16,6 +16,8 @@ enum class ActionKind : std::uint8_t {
   backward,         ///< Both parts as one: the stage before waits for both.
 };
 
+inline bool frees_stash(ActionKind kind) { return kind == ActionKind::backward || kind == ActionKind::weight_gradient; }
+
 struct Action {
   int stage = 0;
   int micro_batch = 0;

@@ -83,7 +83,7 @@ SimulatedStep simulate_step(const ActionTable& table, std::span<const ActionCost
 
         if (action.kind == ActionKind::forward) held += stage.stash;
         step.peaks[device] = std::max(step.peaks[device], held + stage.working);
-        if (action.kind == ActionKind::backward || action.kind == ActionKind::weight_gradient) held -= stage.stash;
+        if (frees_stash(action.kind)) held -= stage.stash;
       }
     }
     if (step.actions.size() == before) throw failure("schedule_deadlocks");

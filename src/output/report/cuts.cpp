@@ -133,7 +133,7 @@ Json cuts_data(const PlanResult& result) {
   const std::vector<StageQuery> queries = queries_within(result, reach);
   std::vector<Json> ranges;
   for (const Stage& stage : Planner(problem).cost(result.options, static_cast<int>(stages), queries)) {
-    ranges.push_back(stage_figures(problem.profile, stage));
+    ranges.push_back(stage_figures(result, stage));
   }
   WordList lines;
   Json frameworks = Json::array();

@@ -101,6 +101,7 @@ Json report_data(const PlanResult& result) {
     data[key] = make();
     progress.advance();
   }
+  if (result.plan.schedule.chunks > 1) data["moments"] = moments_data(result);
   data["notes"] = report_notes(result);
   data["words"] = words.json();
   return data;

@@ -27,7 +27,7 @@ Json parts_legend(const Profile& profile);
 std::size_t part_of(const Variable& variable);
 
 /// A stage's bytes, parts and time. On a many-tile device the parts are means, and the imbalance makes up the rest.
-Json stage_figures(const Profile& profile, const Stage& stage);
+Json stage_figures(const PlanResult& result, const Stage& stage);
 
 /// Whether each stage is a run of whole layers.
 bool cuts_between_layers(const Layering& layering, const Plan& plan);
@@ -40,6 +40,7 @@ std::string time_unit_of(const PlanResult& result);
 
 Json verdict_data(const PlanResult& result);
 Json splits_data(const PlanResult& result);
+Json moments_data(const PlanResult& result);  ///< When each device with several stages may be fullest.
 Json cuts_data(const PlanResult& result);
 Json tiles_data(const PlanResult& result);
 Json schedule_data(const PlanResult& result);

@@ -7,11 +7,11 @@
 #include <variant>
 #include <vector>
 
-#include "cost/schedule/actions.h"
 #include "output/profile_text.h"
 #include "output/report/sections.h"
 #include "pipefit/core/text.h"
 #include "pipefit/stage/tile_memory.h"
+#include "plan/device_peaks.h"
 
 namespace pipefit {
 namespace {
@@ -34,12 +34,13 @@ constexpr std::array<Part, kRoleCount + kCategoryCount - 1> kParts = {Role::weig
 
 constexpr int kMostDrawnPasses = 4000;
 
-Json split_data(const std::string& name, const Problem& problem, const Plan& plan) {
+Json split_data(const std::string& name, const PlanResult& result, const Plan& plan) {
+  const Problem& problem = result.problem;
   const bool whole_layers = cuts_between_layers(problem.layering, plan);
   Json stages = Json::array();
   for (const Stage& stage : plan.stages) {
     const Device& device = plan.devices.at(static_cast<std::size_t>(stage.device)).device;
-    Json json = stage_figures(problem.profile, stage);
+    Json json = stage_figures(result, stage);
     json["from"] = stage.first_layer.index();
     json["to"] = stage.last_layer.index();
     json["device"] = stage.device;
@@ -74,7 +75,8 @@ std::size_t part_of(const Variable& variable) {
   return static_cast<std::size_t>(std::ranges::find(kParts, part) - kParts.begin());
 }
 
-Json stage_figures(const Profile& profile, const Stage& stage) {
+Json stage_figures(const PlanResult& result, const Stage& stage) {
+  const Profile& profile = result.problem.profile;
   const MemoryUse& use = stage.memory;
   std::vector<Bytes> parts;
   Bytes rest = use.fullest_tile;
@@ -88,6 +90,7 @@ Json stage_figures(const Profile& profile, const Stage& stage) {
   Json figures = {{"bytes", use.fullest_tile}, {"parts", parts}, {"time", stage.time}};
   if (stage.in_flight > 1) figures["inFlight"] = stage.in_flight;
   if (!stage.recomputed.empty()) figures["recomputed"] = stage.recomputed.size();
+  if (result.plan.schedule.chunks > 1) figures.update({{"resident", use.resident}, {"stash", use.stash}});
   return figures;
 }
 
@@ -114,11 +117,22 @@ std::string time_unit_of(const PlanResult& result) {
 }
 
 Json splits_data(const PlanResult& result) {
-  Json splits = Json::array({split_data("This plan", result.problem, result.plan)});
+  Json splits = Json::array({split_data("This plan", result, result.plan)});
   for (const auto& [name, plan] : result.alternatives) {
-    splits.push_back(split_data(split_title(name, result.problem), result.problem, plan));
+    splits.push_back(split_data(split_title(name, result.problem), result, plan));
   }
   return splits;
+}
+
+Json moments_data(const PlanResult& result) {
+  const DevicePeaks peaks(result.problem, result.plan.schedule);
+  Json devices = Json::array();
+  for (std::size_t device = 0; device < result.plan.devices.size(); ++device) {
+    devices.push_back(Json::array());
+    for (const auto& [running, in_flight] : peaks.moments(device))
+      devices.back().push_back({{"running", running}, {"inFlight", in_flight}});
+  }
+  return devices;
 }
 
 Json tiles_data(const PlanResult& result) {

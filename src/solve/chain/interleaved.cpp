@@ -29,11 +29,15 @@ class InterleavedSearch {
       : problem_(problem),
         chain_{.layers = problem.layers, .stages = problem.stages, .reach = problem.reach},
         least_memory_(least_of(&Load::memory, std::plus<>())),
-        least_time_(least_of(&Load::time, std::ranges::max)),
         capacity_(std::accumulate(problem.capacities.begin(), problem.capacities.end(), 0.0)),
+        stages_(problem.stages),
         began_(std::chrono::steady_clock::now()),
-        best_(problem.start),
-        best_score_(score(best_)) {}
+        best_(problem.start) {
+    if (problem.objective == Objective::time) least_time_ = least_of(&Load::time, std::ranges::max);
+    const auto chunks = problem.stages / std::ssize(problem.capacities);
+    if (problem.together) peak_lookups_ = chunks * chunks / 2;
+    best_score_ = score(best_);
+  }
 
   InterleavedSplit run() {
     ChainProblem separate = chain_;
@@ -44,11 +48,12 @@ class InterleavedSearch {
     while (shift_cuts()) {
     }
     lookups_ = 0;
+    std::ranges::fill(stages_, Load());
     Split prefix = {0};
     std::vector<Load> loads(problem_.capacities.size());
     const bool finished = descend(prefix, loads, {});
     const double mean_memory = least_memory_.value(0, 0) / static_cast<double>(loads.size());
-    return {best_, finished, goal({mean_memory, least_time_.value(0, 0)})};
+    return {best_, finished, goal({mean_memory, least_time(0, 0)})};
   }
 
  private:
@@ -56,10 +61,28 @@ class InterleavedSearch {
     return problem_.objective == Objective::memory ? load.memory : load.time;
   }
 
+  [[nodiscard]] double least_time(int stage, std::size_t begin) const {
+    return least_time_ ? least_time_->value(stage, begin) : 0;
+  }
+
+  [[nodiscard]] Load additive(int stage, Load load) const {
+    if (problem_.share && load.memory != kNotAllowed) load.memory = problem_.share(stage, load);
+    return load;
+  }
+
+  /// Of the stages in hand.
+  [[nodiscard]] Load load_on(std::size_t device) const {
+    Load load;
+    for (std::size_t stage = device; stage < stages_.size(); stage += problem_.capacities.size())
+      load = joined(load, stages_[stage]);
+    if (problem_.together) load.memory = problem_.together(device, stages_);
+    return load;
+  }
+
   template <typename Combine>
   [[nodiscard]] SuffixTable least_of(double Load::* part, Combine combine) const {
     const auto cost = [&](int stage, std::size_t begin, std::size_t end) {
-      return problem_.bound(stage, begin, end).*part;
+      return additive(stage, problem_.bound(stage, begin, end)).*part;
     };
     return {chain_, cost, combine};
   }
@@ -82,16 +105,16 @@ class InterleavedSearch {
 
   Score score(const Split& split) {
     std::vector<Load> loads(problem_.capacities.size());
-    lookups_ += problem_.stages;
+    lookups_ += problem_.stages + (std::ssize(loads) * (peak_lookups_ / 4));
     for (int stage = 0; stage < problem_.stages; ++stage) {
       const std::size_t begin = split[stage];
       const std::size_t end = end_of_stage(split, stage, problem_.layers);
       if (end <= begin || end > problem_.reach(begin) || problem_.bound(stage, begin, end).memory == kNotAllowed) {
         return {kNotAllowed};
       }
-      Load& device = loads[stage % loads.size()];
-      device = joined(device, problem_.load(stage, begin, end));
+      stages_[stage] = problem_.load(stage, begin, end);
     }
+    for (std::size_t device = 0; device < loads.size(); ++device) loads[device] = load_on(device);
     return score(loads);
   }
 
@@ -137,12 +160,15 @@ class InterleavedSearch {
     Load& device = loads[stage % loads.size()];
     const Load before = device;
     for (std::size_t end = begin + 1; end <= problem_.reach(begin); ++end) {
-      const Load rest{least_memory_.value(stage + 1, end), least_time_.value(stage + 1, end)};
+      const Load rest{least_memory_.value(stage + 1, end), least_time(stage + 1, end)};
       if (rest.memory == kNotAllowed) continue;
-      lookups_ += 1 + (std::ssize(loads) / 4);
+      lookups_ += 1 + (std::ssize(loads) / 4) + peak_lookups_;
       const auto could_win = [&](Load load) {
-        device = joined(before, load);
-        return load.memory != kNotAllowed && promising(loads, joined(joined(sum, load), rest));
+        if (load.memory == kNotAllowed) return false;
+        const Load least = joined(joined(sum, additive(stage, load)), rest);
+        stages_[stage] = load;
+        device = load_on(stage % loads.size());
+        return promising(loads, least);
       };
       if (!could_win(problem_.bound(stage, begin, end))) continue;
       const Load load = problem_.load(stage, begin, end);
@@ -152,21 +178,24 @@ class InterleavedSearch {
         continue;
       }
       prefix.push_back(end);
-      if (!descend(prefix, loads, joined(sum, load))) return false;
+      if (!descend(prefix, loads, joined(sum, additive(stage, load)))) return false;
       prefix.pop_back();
     }
     device = before;
+    stages_[stage] = {};
     return true;
   }
 
   const InterleavedProblem& problem_;
   ChainProblem chain_;
   SuffixTable least_memory_;
-  SuffixTable least_time_;
+  std::optional<SuffixTable> least_time_;
   double capacity_;
+  std::vector<Load> stages_;  ///< Of the split in hand; nothing for the stages that it has not reached.
   std::chrono::steady_clock::time_point began_;
   Task search_;
   std::int64_t lookups_ = 0;
+  std::int64_t peak_lookups_ = 0;  ///< What a device's peak costs: each chunk is weighed at about as many moments.
   Split best_;
   Score best_score_;
 };

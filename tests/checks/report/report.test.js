@@ -72,6 +72,14 @@ testPage("a plan that does not fit says so first", [...onnx, "--memory", "64KiB"
   );
 });
 
+testPage("a device with several stages shows their peak together", [...onnx, "--chunks", "2"], async (page, words) => {
+  const plan = json("plan", words);
+  const used = plan.devices.map((device) => device.used);
+  assert.deepEqual(await barBytes(page, ".split:first-child"), used);
+  assert.deepEqual(await barBytes(page, "#cuts"), used);
+  assert.ok(used[0] < stageBytes(plan)[0] + stageBytes(plan)[3]);
+});
+
 for (const [kind, words] of Object.entries({
   inference: onnx,
   training: [...onnx, "--training", "--micro-batches", "4"],

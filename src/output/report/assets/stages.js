@@ -9,17 +9,37 @@ function stageLabel(report, stage) {
   return [stage.label ?? layers, inFlight, recomputed].filter(Boolean).join(" · ");
 }
 
-/** The stages by device. Only an interleaved schedule puts several on one, and there their sum must fit. */
+/** The peak of a device's stages together, at the fullest of its moments. With no moments, each keeps its own memory. */
+function peakOf(stages, moments = []) {
+  const heldAt = (moment) =>
+    stages.map(({ bytes, resident, stash, inFlight = 1 }, chunk) => {
+      const running = bytes - (inFlight - moment.inFlight[chunk]) * stash;
+      return chunk === moment.running ? running : Math.min(running, resident + moment.inFlight[chunk] * stash);
+    });
+  return moments.length > 0 ? largest(moments.map(heldAt).map(sum)) : sum(stages.map((stage) => stage.bytes));
+}
+
+/** What the stages do not hold at once comes off the last parts, which are the short-lived ones. */
+function partsOf(report, stages, bytes) {
+  const parts = report.parts.map((_, part) => sum(stages.map((stage) => stage.parts[part])));
+  for (let part = parts.length - 1; part >= 0; --part) parts[part] -= Math.min(parts[part], sum(parts) - bytes);
+  return parts;
+}
+
+/** The stages by device. Only an interleaved schedule puts several on one. */
 export function devicesOf(report, stages) {
-  return [...Map.groupBy(stages, (stage) => stage.device)].map(([index, own]) => ({
-    index,
-    label: own.map((stage) => stageLabel(report, stage)).join(", "),
-    capacity: own[0].capacity,
-    bytes: sum(own.map((stage) => stage.bytes)),
-    time: sum(own.map((stage) => stage.time)),
-    slowestStage: largest(own.map((stage) => stage.time)),
-    parts: report.parts.map((_, part) => sum(own.map((stage) => stage.parts[part]))),
-  }));
+  return [...Map.groupBy(stages, (stage) => stage.device)].map(([index, own]) => {
+    const bytes = peakOf(own, report.moments?.[index]);
+    return {
+      index,
+      label: own.map((stage) => stageLabel(report, stage)).join(", "),
+      capacity: own[0].capacity,
+      bytes,
+      time: sum(own.map((stage) => stage.time)),
+      slowestStage: largest(own.map((stage) => stage.time)),
+      parts: partsOf(report, own, bytes),
+    };
+  });
 }
 
 function isOver(device) {
