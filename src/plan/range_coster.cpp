@@ -154,7 +154,6 @@ Load RangeCoster::load(int stage, std::size_t begin, std::size_t end) {
     if (added) entry->second = model_.memory(operations_of(layering_, begin, end), costed);
     load = load_of(entry->second, least.time);
     load.memory += (in_flight - costed) * load.stash;
-    if (model_.allocator().leaves_gaps()) load.memory = std::max(load.memory, least.memory);
   } else {
     const RecomputeCosts& costs = recompute_costs_of(begin, end);
     const std::vector<LayerId> layers = recomputed(stage, costs, pipeline_->capacity_of(stage));

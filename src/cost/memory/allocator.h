@@ -45,7 +45,7 @@ class Allocator {
   [[nodiscard]] virtual bool may_lend(const StageModel& /*model*/, VariableId /*id*/) const { return false; }
   /// It is computed inside a fusion, and stored only where it crosses a cut.
   [[nodiscard]] virtual bool is_seam(const StageModel& /*model*/, VariableId /*id*/) const { return false; }
-  /// The stage that makes it may need no memory for it.
+  /// A stage that makes or reads it may need no memory for it.
   [[nodiscard]] virtual bool may_fuse_away(const StageModel& /*model*/, VariableId /*id*/) const { return false; }
   /// Each micro-batch needs its own copy of it for the backward pass.
   [[nodiscard]] virtual bool is_stashed_apart(const Variable& /*variable*/) const { return true; }

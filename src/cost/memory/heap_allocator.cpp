@@ -61,9 +61,6 @@ class HeapAllocator final : public Allocator {
     // State that the program returns stays too, though it is no argument.
     use.resident = std::max(held.resident, use.roles[Role::weights] + use.roles[Role::gradients] +
                                                use.roles[Role::optimizer_state] + use.roles[Role::cache]);
-    if (operations.size() < model.profile().operations.size() && held.total > use.total) {
-      charge(use, Role::scratch, held.total - use.total);
-    }
     return with_waiting_stash(use, in_flight);
   }
 
@@ -86,7 +83,14 @@ class HeapAllocator final : public Allocator {
     return heap::is_seam_result(model.profile(), model.flow(), id);
   }
   [[nodiscard]] bool may_fuse_away(const StageModel& model, VariableId id) const override {
-    return heap::may_fuse_away(model.profile(), model.flow(), id);
+    // A seam that another fusion stores is not computed again, so nothing needs to hold its inputs.
+    const auto is_stored_seam = [&](OperationId reader) {
+      const Operation& operation = model.profile().operations[reader];
+      return operation.type == kSeamType && !operation.outputs.empty() &&
+             model.profile().variables[operation.outputs.front()].storage.valid();
+    };
+    return heap::may_fuse_away(model.profile(), model.flow(), id) ||
+           std::ranges::any_of(model.flow().consumers(id), is_stored_seam);
   }
   /// What XLA keeps of a weight, such as a transposed copy, is scratch, and the same for every micro-batch.
   [[nodiscard]] bool is_stashed_apart(const Variable& variable) const override {

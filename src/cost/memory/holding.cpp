@@ -103,7 +103,8 @@ Holding holding_of(const StageModel& model, const Timeline& timeline, VariableId
                   .sent = produced && uses.reader_count() < consumers};
   if (is_resident(variable, producer) && variable.role != Role::input) {
     holding.resident = true;
-    if (allocator.may_lend(model, id)) holding.bytes = 0;  // They cannot be added to those of its borrowers.
+    // Lent bytes cannot be added to those of their borrowers.
+    if (allocator.may_lend(model, id) || allocator.may_fuse_away(model, id)) holding.bytes = 0;
     return holding;
   }
   if (allocator.is_seam(model, id)) {
@@ -129,8 +130,8 @@ Holding holding_of(const StageModel& model, const Timeline& timeline, VariableId
       return holding;
     }
     holding.held[pass] = {uses.produced, handed_on ? timeline.passes[pass].end : uses.needed[pass].end};
-    if (allocator.may_fuse_away(model, id)) holding.held = {};
   }
+  if (allocator.may_fuse_away(model, id)) holding.held = {};
   holding.stash = uses.read_backward && (!producer.valid() || profile.operations[producer].phase == Phase::forward) &&
                   allocator.is_stashed_apart(variable);
   return holding;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <limits>
 #include <span>
@@ -60,6 +61,9 @@ class GraphCosts {
   /// Some unit costs this much wherever it goes.
   [[nodiscard]] double max_unit_cost() const;
 
+  /// Whether a stage has cost less than its bound, as one can when the compiler schedules it afresh.
+  [[nodiscard]] bool bound_failed() const { return bound_failed_; }
+
   [[nodiscard]] GraphStage stage_of(std::span<const Unit> units, std::size_t slot) const;
 
  private:
@@ -102,6 +106,7 @@ class GraphCosts {
   std::vector<double> weights_;
   double total_weight_ = 0;
   std::vector<Net> nets_;
+  mutable std::atomic<bool> bound_failed_ = false;
 };
 
 }  // namespace pipefit::graph_search

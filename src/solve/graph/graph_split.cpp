@@ -155,6 +155,7 @@ Bounds solve_model(const StageModel& model, const Layering& layering, const Grap
   if (!search_by_sums([&](Bounds& relaxed) { search_ideals(summed, deadlines.proof, relaxed); })) {
     search_ideals(modelled, deadlines.proof, bounds);
   }
+  if (modelled.bound_failed()) bounds.lower = std::min(bounds.lower, weight_bound(summed));
   return bounds;
 }
 

@@ -114,7 +114,9 @@ double IdealCosts::cost(std::size_t from, std::size_t to, std::size_t slot, doub
   }
   if (least >= limit || costs_->check_ == GraphCosts::Check::sums_only) return least;
   const bool is_exact = chain_ && costs_->model_->bound_is_exact(costs_->kinds_[kind].in_flight);
-  return is_exact ? least : modelled_cost(from, to, slot);
+  const double cost = is_exact ? least : modelled_cost(from, to, slot);
+  if (!costs_->by_time() && cost < least) costs_->bound_failed_ = true;
+  return cost;
 }
 
 double IdealCosts::modelled_cost(std::size_t from, std::size_t to, std::size_t slot) const {

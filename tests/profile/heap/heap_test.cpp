@@ -56,6 +56,25 @@ TEST_CASE("a donated argument is lent while it is idle, and the planner's bound 
   CHECK(table.at(0, layering.layers.size()).memory <= profile.reported_peak);
 }
 
+TEST_CASE("a part of a program takes what its heap takes, and no run of operations is below its bound") {
+  for (const char* name : {"seam", "training", "control"}) {
+    const Profile profile = read_hlo(seed(name));
+    const StageModel model(profile);
+    Layering singles;
+    for (const OperationId id : profile.operations.ids())
+      singles.layer_of.add(singles.layers.add({.operations = {id}}));
+    const RangeTable table(model, singles, [](std::size_t, std::size_t, Bytes) { return true; });
+    CHECK(!model.bound_is_exact(1));
+    for (std::size_t begin = 0; begin < profile.operations.size(); ++begin) {
+      for (std::size_t end = begin + 1; end <= profile.operations.size() - (begin == 0 ? 1 : 0); ++end) {
+        const std::vector<OperationId> operations = operations_of(singles, begin, end);
+        CHECK(model.memory(operations).total == lay_out_heap(profile, model.flow(), operations).total());
+        CHECK(table.at(begin, end).memory <= model.memory(operations).total);
+      }
+    }
+  }
+}
+
 TEST_CASE("a heap holds its fullest moment and is no larger than its buffers") {
   std::mt19937 random(4);  // NOLINT(*-msc*, *-random-generator-seed)
   for (int round = 0; round < 200; ++round) {
