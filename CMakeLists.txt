@@ -13,7 +13,8 @@ include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/parts.cmake)
 
-pipefit_embed(data data/architectures.json data/devices.json data/messages.json)
+pipefit_embed(data data/architectures.json data/devices.json)
+pipefit_embed_folder(data/messages)
 
 # One target per part: a dependency that points the wrong way fails to link.
 pipefit_part(core PRIVATE fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog PkgConfig::PCRE2)

@@ -12,6 +12,7 @@
 #include "commands.h"
 #include "config_file.h"
 #include "core/task.h"
+#include "doubts.h"
 #include "options.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/log.h"
@@ -74,6 +75,7 @@ void define_program(CLI::App& app) {
   app.set_version_flag("--version", "pipefit " PIPEFIT_VERSION, "Print the version and exit");
   app.add_flag_callback("-q,--quiet", [] { set_verbosity(Verbosity::quiet); }, "Log only warnings");
   app.add_flag_callback("-v,--verbose", [] { set_verbosity(Verbosity::verbose); }, "Log details");
+  add_strict_option(app);
   add_config_option(app);
 }
 
@@ -133,7 +135,7 @@ int parse_and_run(int argc, char** argv) {
     return [progress = std::make_shared<Progress>(task, total)](std::int64_t amount) { progress->advance(amount); };
   }};
   const CallbackScope scope(callbacks);
-  return action();
+  return strictly(action());
 }
 
 }  // namespace

@@ -41,6 +41,15 @@ function(pipefit_embed prefix)
   endforeach()
 endfunction()
 
+# The texts of a folder's files become a list of string literals, included as "<folder>.inc".
+function(pipefit_embed_folder folder)
+  file(GLOB files CONFIGURE_DEPENDS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../${folder}/*)
+  pipefit_embed(${folder} ${files})
+  list(TRANSFORM files REPLACE ".*/(.+)" "#include \"${folder}/\\1.inc\"\n")
+  list(JOIN files ",\n" includes)
+  file(CONFIGURE OUTPUT ${PIPEFIT_GENERATED}/${folder}.inc CONTENT "@includes@" @ONLY)
+endfunction()
+
 # The library pipefit_<name>, from everything under src/<name>. The other arguments are its dependencies.
 function(pipefit_part name)
   string(MAKE_C_IDENTIFIER pipefit_${name} target)

@@ -8,6 +8,7 @@
 
 #include "backend/lower.h"
 #include "commands.h"
+#include "doubts.h"
 #include "options.h"
 #include "output/profile/views.h"
 #include "pipefit/core/error.h"
@@ -52,18 +53,19 @@ Action define_diff(CLI::App& command) {
   add_sizing_options(command, arguments->request);
   add_output_options(command, arguments->output);
   add_examples(command, {"diff old_dump/ new_dump/", "diff baseline.pfit model.onnx --dim batch=8 --fail-above 2%"});
-  return [arguments] {
+  return checking_options(arguments->request, [arguments] {
     if (arguments->before == "-" && arguments->after == "-") {
       throw Error("standard input cannot be both profiles", "give a path for one of them");
     }
     const auto footprint = [&](const std::string& path) {
       const SizedModel model = read_for_diff(path, arguments->request);
+      review(model.profile);
       return footprint_of(stage_model_of(model), layers_of(model, arguments->request));
     };
     const Diff diff{footprint(arguments->before), footprint(arguments->after), arguments->limit};
     write_output(arguments->output, render_diff(diff, style_of(arguments->output)));
     return diff.exceeds_limit() ? kDoesNotFit : kDone;
-  };
+  });
 }
 
 }  // namespace pipefit::app

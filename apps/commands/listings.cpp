@@ -2,6 +2,7 @@
 
 #include "backend/lower.h"
 #include "commands.h"
+#include "doubts.h"
 #include "options.h"
 #include "output/profile/views.h"
 #include "pipefit/output/layer_pairs.h"
@@ -21,11 +22,12 @@ Action define_listing(CLI::App& command, ListingView view) {
   const auto output = std::make_shared<OutputOptions>();
   add_model_options(command, *model);
   add_output_options(command, *output);
-  return [model, output, view] {
+  return checking_options(model->request, [model, output, view] {
     const SizedModel sized = size_model(parse_model(model->path), model->request);
+    review(sized.profile);
     write_output(*output, view(stage_model_of(sized), layers_of(sized, model->request), style_of(*output)));
     return kDone;
-  };
+  });
 }
 
 }  // namespace

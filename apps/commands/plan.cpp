@@ -2,6 +2,7 @@
 #include <memory>
 
 #include "commands.h"
+#include "doubts.h"
 #include "options.h"
 #include "output/emit/emitters.h"
 #include "pipefit/core/log.h"
@@ -25,14 +26,14 @@ Action define_plan(CLI::App& command) {
                          "plan xla_dump/ --training --devices 1..8 --device tpu-v5e --objective time",
                          "plan Llama-3.1-70B/ --devices 4 --device h100 --maximize cache --emit vllm",
                          "plan profile.pop --devices 4 -o plan.json"});
-  return [arguments] {
+  return checking_options(arguments->model.request, [arguments] {
     const Request& request = arguments->model.request;
     const OutputOptions& output = arguments->output;
     const ParsedModel model = parse_model(arguments->model.path);
     if (!request.deployment.device_sweep.empty()) {
       const auto [problem, plans] = evaluate_sweep(model, request);
       write_output(output, render_sweep(problem, plans, style_of(output)));
-      return std::ranges::any_of(plans, &Plan::fits) ? kDone : kDoesNotFit;
+      return exit_code_of(problem, *std::ranges::max_element(plans, {}, &Plan::fits));
     }
     const PlanResult result = evaluate(model, request);
     if (request.deployment.emit.empty() || output.format != Format::table) {
@@ -44,8 +45,8 @@ Action define_plan(CLI::App& command) {
       if (!result.plan.fits) log_warning("this plan does not fit");
       write_output(output, text);
     }
-    return result.plan.fits ? kDone : kDoesNotFit;
-  };
+    return exit_code_of(result.problem, result.plan);
+  });
 }
 
 }  // namespace pipefit::app

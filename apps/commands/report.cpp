@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "commands.h"
+#include "doubts.h"
 #include "options.h"
 #include "pipefit/core/log.h"
 #include "plan/evaluate.h"
@@ -20,14 +21,14 @@ Action define_report(CLI::App& command) {
   add_file_option(command, arguments->output, "FILE.html");
   add_examples(command, {"report model.onnx --dim batch=8 --devices 4 --memory 24GB -o report.html",
                          "report xla_dump/ --devices 8 --training --micro-batches 16 -o report.html"});
-  return [arguments] {
+  return checking_options(arguments->model.request, [arguments] {
     const auto& [model, output] = *arguments;
     refuse_overwriting(model.request.deployment.plan_file, output.path);
     const PlanResult result = evaluate(parse_model(model.path), model.request);
     write_output(output, render_report(result));
     if (!result.plan.fits) log_warning("the plan does not fit: the report says why, and what would");
-    return result.plan.fits ? kDone : kDoesNotFit;
-  };
+    return exit_code_of(result.problem, result.plan);
+  });
 }
 
 }  // namespace pipefit::app

@@ -3,6 +3,7 @@
 
 #include "backend/lower.h"
 #include "commands.h"
+#include "doubts.h"
 #include "options.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/regex.h"
@@ -21,14 +22,14 @@ Action define_save(CLI::App& command) {
       ->group(group);
   add_option(command, model->request, "freeze")->type_name("RE")->group(group);
   add_examples(command, {"save poplar_profile/ -o bert.pfit", "save model.onnx --dim batch=8 -o baseline.pfit"});
-  return [model, output] {
+  return checking_options(model->request, [model, output] {
     if (const std::string& pattern = model->request.use(&Deployment::layer_regex); !pattern.empty()) {
       static_cast<void>(Regex(pattern));
       log_warning("layers are not saved: give --layer-regex to the later commands");
     }
     write_output(*output, save_model_profile(parse_model(model->path), model->request));
     return kDone;
-  };
+  });
 }
 
 }  // namespace pipefit::app

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "commands.h"
+#include "doubts.h"
 #include "stage_split.h"
 
 namespace pipefit::app {
@@ -44,13 +45,13 @@ Action define_split(CLI::App& command) {
   add_format_option(command, split->output.format);
   add_examples(command, {"split model.onnx --dim batch=8 --dim sequence=512 --devices 4 -o stages",
                          "split model.onnx --plan plan.json -o stages"});
-  return [split] {
+  return checking_options(split->model.request, [split] {
     const graph::Model model = load_onnx(split->model.path);
     const PlanResult planned = plan_forward_pass(split->model);
     const auto written = graph::write_split(model, split_as_planned(model, planned), split->folder);
     write_output(split->output, render(written_stages_table(planned, written), style_of(split->output)));
-    return planned.plan.fits ? kDone : kDoesNotFit;
-  };
+    return exit_code_of(planned.problem, planned.plan);
+  });
 }
 
 }  // namespace pipefit::app

@@ -2,6 +2,7 @@
 
 #include "backend/lower.h"
 #include "commands.h"
+#include "doubts.h"
 #include "options.h"
 #include "output/profile/views.h"
 #include "pipefit/core/regex.h"
@@ -23,14 +24,15 @@ Action define_summary(CLI::App& command) {
       ->group("Output");
   add_examples(command, {"summary model.onnx --dim batch=8 --dim sequence=512", "summary xla_dump/ --top 25",
                          "summary profile.pop --format json"});
-  return [arguments] {
+  return checking_options(arguments->model.request, [arguments] {
     const auto& [model, output, top] = *arguments;
     // A summary has no layers, but a bad pattern in a shared config file should fail here as it does elsewhere.
     static_cast<void>(Regex(model.request.deployment.layer_regex));
     const SizedModel sized = size_model(parse_model(model.path), model.request);
+    review(sized.profile);
     write_output(output, render_summary(stage_model_of(sized), style_of(output), static_cast<std::size_t>(top)));
     return kDone;
-  };
+  });
 }
 
 }  // namespace pipefit::app

@@ -72,7 +72,7 @@ Action define_measure(CLI::App& command) {
       ->group("Output");
   add_examples(command, {"measure model.onnx --dim batch=1 --dim sequence=128 -o timed.pfit",
                          "plan timed.pfit --devices 4 --objective time"});
-  return guarded([measure] { return measure_model(*measure); });
+  return guarded(measure->model.request, [measure] { return measure_model(*measure); });
 }
 
 }  // namespace pipefit::app

@@ -69,7 +69,7 @@ Action define_run(CLI::App& command) {
   add_output_options(command, run->output);
   add_examples(command, {"run model.onnx --devices 2 --micro-batches 8 --input input_ids=ids.npy --output-dir out",
                          "run model.onnx --plan plan.json --random-inputs --random-weights --trace trace.json"});
-  return guarded([run] { return run_model(*run); });
+  return guarded(run->model.request, [run] { return run_model(*run); });
 }
 
 }  // namespace pipefit::app

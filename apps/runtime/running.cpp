@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "doubts.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
 #include "pipefit/runtime/failure.h"
@@ -127,14 +128,15 @@ int finish_run(std::optional<RunReport> report, const PlanResult& planned, const
   const Style style = launched_rank() ? Style{.format = output.format} : style_of(output);
   write_output(output, render(*report, planned.problem.profile, style));
   if (!arguments.trace.empty()) write_trace(arguments.trace, *report);
-  return report->fits ? kDone : kDoesNotFit;
+  return report->fits ? exit_code_of(planned.problem, planned.plan) : kDoesNotFit;
 }
 
-Action guarded(Action action) {
-  return [action = std::move(action)] {
-    if (launched_rank().value_or(Rank{}).index != 0) set_verbosity(Verbosity::quiet);
+Action guarded(const Request& request, Action action) {
+  return [&request, action = std::move(action)] {
+    const bool is_first = launched_rank().value_or(Rank{}).index == 0;
+    if (!is_first) set_verbosity(Verbosity::quiet);
     try {
-      return action();
+      return is_first ? checking_options(request, action)() : action();
     } catch (const OutOfMemory& error) {
       return report_failure(error);
     } catch (const Stopped& error) {

@@ -56,7 +56,8 @@ std::vector<std::optional<Bytes>> memory_limits(const RuntimeArguments& argument
 int finish_run(std::optional<RunReport> report, const PlanResult& planned, const RuntimeArguments& arguments,
                const OutputOptions& output);
 
-/// The action, with the exit codes of OutOfMemory and Stopped. Ranks other than 0 log only warnings.
-Action guarded(Action action);
+/// The action, with its options checked and with the exit codes of OutOfMemory and Stopped. Ranks other than 0 log only
+/// warnings.
+Action guarded(const Request& request, Action action);
 
 }  // namespace pipefit::app

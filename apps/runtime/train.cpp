@@ -4,14 +4,12 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 #include <filesystem>
 #include <memory>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
@@ -109,6 +107,10 @@ int train_model(TrainCommand& command) {
   const Rank rank = launched_rank().value_or(Rank{});
   Deployment& deployment = command.model.request.deployment;
   deployment.training = true;
+  // These shape the data, even where nothing is planned.
+  command.model.request.use(&Deployment::training);
+  command.model.request.use(&Deployment::dimensions);
+  command.model.request.use(&Deployment::micro_batches);
   default_to_ranks(deployment);
   check_train_options(command, rank.index == 0);
   const graph::Model model = load_onnx(command.model.path);
@@ -131,7 +133,6 @@ int train_model(TrainCommand& command) {
   }
 
   const TrainingJob job = prepare_training(model, data, setup, deployment.micro_batches);
-  command.model.request.use(&Deployment::dimensions);
   take_dimensions(deployment.dimensions, model, job.batches.front().front().inputs);
   const bool on_cpu = std::ranges::all_of(command.runtime.providers, is_cpu_provider);
   const ParsedModel sized_by_the_data{std::make_shared<const SizedModel>(size_job(job, on_cpu))};
@@ -170,7 +171,7 @@ Action define_train(CLI::App& command) {
                {"train model.onnx --devices 2 --micro-batches 8 --input input_ids=ids.npy --target labels.npy \\\n"
                 "      --loss cross-entropy --optimizer adam --lr 1e-3 --steps 100 --save-model trained.onnx",
                 "train model.onnx --random-inputs --steps 0 --save-graph training.json"});
-  return guarded([train] { return train_model(*train); });
+  return guarded(train->model.request, [train] { return train_model(*train); });
 }
 
 }  // namespace pipefit::app

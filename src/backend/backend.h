@@ -21,6 +21,7 @@ struct TrainingStep {
 /// All that one framework does. A null step is left to the model's own back end, which has the first three.
 struct Backend {
   std::string_view name;
+  std::string_view runs;  ///< It runs only the models that have this back end as their own; any, if it is empty.
 
   /// Gives the model's operations and variables, as one device of each stage holds them.
   SizedModel (*size)(const ParsedModel& model, const Request& request) = nullptr;
@@ -39,8 +40,9 @@ struct Backend {
 struct ProblemRules {
   ModelTraits model;
   CostRules cost;
-  std::string backend;            ///< The name of the one that runs it.
-  bool sums_stage_peaks = false;  ///< For a device with several stages, as the released interface does.
+  std::string backend;             ///< The name of the one that runs it.
+  const char* chosen_by = "emit";  ///< The option that names it, for messages.
+  bool sums_stage_peaks = false;   ///< For a device with several stages, as the released interface does.
 };
 
 std::span<const Backend> backends();

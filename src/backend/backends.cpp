@@ -1,7 +1,5 @@
 #include "backend/backends.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 

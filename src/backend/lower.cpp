@@ -1,8 +1,7 @@
 #include "backend/lower.h"
 
-#include <fmt/format.h>
-
 #include "backend/common/cuts.h"
+#include "core/failure.h"
 #include "layers/find_layers.h"
 
 namespace pipefit {
@@ -10,8 +9,20 @@ namespace {
 
 /// Null if the request leaves it to the model.
 const Backend* requested_backend(const Request& request) {
+  const std::string& name = request.use(&Deployment::backend);
   const std::string& emit = request.use(&Deployment::emit);
-  return emit.empty() ? nullptr : &backend_of_emitter(emit);
+  const Backend* const implied = emit.empty() ? nullptr : &backend_of_emitter(emit);
+  if (name.empty()) return implied;
+  const Backend& named = find_backend(name.substr(0, name.find('@')));
+  if (name.find('@') != std::string::npos) throw failure("backend_has_no_versions", {named.name});
+  if (implied != nullptr && implied != &named)
+    throw failure("backend_and_emitter_differ", {named.name, implied->emitter, implied->name});
+  return &named;
+}
+
+void require_it_runs(const Backend* requested, const ParsedModel& model, const std::string& own) {
+  if (requested == nullptr || requested->runs.empty() || requested->runs == own) return;
+  throw failure("backend_cannot_run", {model.name, requested->name, own});
 }
 
 /// The requested back end's step, or else that of the model's own.
@@ -24,10 +35,16 @@ Step step_of(Step Backend::* step, const Request& request, std::string_view own)
 }  // namespace
 
 SizedModel size_model(const ParsedModel& model, const Request& request) {
-  if (const auto* sized = std::get_if<ParsedModel::Sized>(&model.content)) return **sized;
-  if (const auto* saved = std::get_if<ParsedModel::Saved>(&model.content))
-    return restore_sized(**saved, model.name, request);
-  return step_of(&Backend::size, request, model.backend)(model, request);
+  const Backend* const requested = requested_backend(request);
+  if (!model.backend.empty()) {
+    require_it_runs(requested, model, model.backend);
+    return step_of(&Backend::size, request, model.backend)(model, request);
+  }
+  const auto* const saved = std::get_if<ParsedModel::Saved>(&model.content);
+  SizedModel sized =
+      saved != nullptr ? restore_sized(**saved, model.name, request) : *std::get<ParsedModel::Sized>(model.content);
+  require_it_runs(requested, model, sized.traits.backend);
+  return sized;
 }
 
 Layering layers_of(const SizedModel& model, const Request& request) {
@@ -38,7 +55,8 @@ Problem lower(SizedModel model, const Request& request, const PlanOptions& optio
   const std::string own = model.traits.backend;
   const Backend* const requested = requested_backend(request);
   ProblemRules rules{model.traits, step_of(&Backend::cost_rules, request, own)(model.traits),
-                     requested != nullptr ? std::string(requested->name) : own};
+                     requested != nullptr ? std::string(requested->name) : own,
+                     request.deployment.emit.empty() ? "backend" : "emit"};
   Layering layering = layers_of(model, request);
   store_traits(model);  // So that the profile can be saved, or costed, apart from its problem.
   Problem problem{std::move(model.profile), std::move(layering)};

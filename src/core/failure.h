@@ -7,8 +7,8 @@
 
 namespace pipefit {
 
-/// The error for an entry of data/messages.json that has a cause and a next step. Any error that names an option is
-/// made here, so that only that file knows how options are spelled.
+/// The error for an entry of data/messages that has a cause and a next step. Any error that names an option is
+/// made here, so that only those files know how options are spelled.
 Error error_for(const Note& note);
 
 template <typename Kind = Error>

@@ -10,9 +10,15 @@ namespace pipefit {
 namespace {
 
 const nlohmann::json& message_for(const Note& note) {
-  static const auto kMessages = nlohmann::json::parse(
-#include "data/messages.json.inc"
-  );
+  static const auto kMessages = [] {
+    nlohmann::json all;
+    for (const char* file : {
+#include "data/messages.inc"
+         }) {
+      all.update(nlohmann::json::parse(file));
+    }
+    return all;
+  }();
   return kMessages.at(note.code);
 }
 

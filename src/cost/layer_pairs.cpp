@@ -1,7 +1,5 @@
 #include "pipefit/stage/layer_pairs.h"
 
-#include <fmt/format.h>
-
 #include <cstdint>
 #include <map>
 #include <optional>

@@ -91,6 +91,7 @@ std::vector<Option> declare_options() {
   return {
       {"dim", model, "NAME=VALUE", "Value of a named dimension; repeatable",
        shared_field(&D::dimensions, values::set_dimensions, dimensions_given), kUnsaved},
+      {"backend", model, "NAME", "What runs the model (default: its own, or that of --emit)", words(&D::backend)},
       {"module", model, "NAME", "Which module of an XLA dump (default: the largest)", words(&D::module), kSizesProfile},
       {"context", checkpoints, "TOKENS", "Tokens in a sequence", dimension(), kUnsaved},
       {"sequences", checkpoints, "N", "Sequences held at once", dimension(), kUnsaved},

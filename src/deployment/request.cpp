@@ -28,7 +28,10 @@ void Request::set(std::string_view name, std::string_view text) {
   typed_[find_option(name).name] = text;
 }
 
-void Request::fill_in(const Settings& saved) {
+void Request::fill_in(Settings saved) {
+  // Both name the back end.
+  if (!deployment.emit.empty()) saved.erase("backend");
+  if (!deployment.backend.empty()) saved.erase("emit");
   for (const Option& option : options()) {
     const auto found = saved.find(std::string(option.name));
     const bool given = typed_.contains(option.name) || !option.binding.text(deployment).empty();

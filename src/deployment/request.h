@@ -24,7 +24,7 @@ class Request {
   void set(std::string_view name, std::string_view text);
 
   /// Sets the options that were not given from those of a saved plan.
-  void fill_in(const Settings& saved);
+  void fill_in(Settings saved);
 
   template <typename Value>
   const Value& use(Value Deployment::* member) const {  // NOLINT(*-nodiscard): a call may only record the use.

@@ -10,7 +10,6 @@
 
 #include "layers/placement.h"
 #include "pipefit/core/error.h"
-#include "pipefit/core/text.h"
 
 namespace pipefit {
 namespace layering {

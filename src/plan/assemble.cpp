@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "core/failure.h"
-#include "pipefit/core/text.h"
 #include "plan/device_peaks.h"
 #include "plan/planner.h"
 #include "plan/splits.h"

@@ -1,6 +1,5 @@
 #include "plan/compare.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "core/task.h"

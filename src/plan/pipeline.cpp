@@ -1,12 +1,8 @@
 #include "plan/pipeline.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <cmath>
 
 #include "core/failure.h"
-#include "pipefit/core/text.h"
 
 namespace pipefit {
 namespace {

@@ -1,13 +1,10 @@
 #include "plan/planner.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "core/failure.h"
 #include "core/task.h"
-#include "pipefit/core/text.h"
 #include "pipefit/solve/graph_split.h"
 #include "plan/device_peaks.h"
 #include "plan/splits.h"

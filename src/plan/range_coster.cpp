@@ -1,7 +1,6 @@
 #include "plan/range_coster.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "cost/memory/allocator.h"

@@ -10,7 +10,6 @@
 
 #include "core/failure.h"
 #include "layers/find_layers.h"
-#include "pipefit/core/text.h"
 
 namespace pipefit {
 namespace {

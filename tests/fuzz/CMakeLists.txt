@@ -13,6 +13,7 @@ add_compile_options(-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS -fsanitize=fuzz
 add_link_options(-fsanitize=fuzzer,address,undefined)
 
 find_package(fmt CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 find_path(BOOST_HEADERS boost/unordered/unordered_flat_map.hpp REQUIRED)
 find_library(PCRE2 pcre2-8 REQUIRED)
@@ -20,12 +21,14 @@ find_library(PCRE2 pcre2-8 REQUIRED)
 # The parsers and what takes their results. Protobuf stays out: its headers and its library must agree on sanitizers.
 file(GLOB sources CONFIGURE_DEPENDS ${root}/src/core/*.cpp ${root}/src/profile/heap/*.cpp ${root}/src/read/xla/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/xla/(reader|hlo_proto|dump_folder)\\.cpp$")
+pipefit_embed_folder(data/messages)
 add_library(parsers STATIC)
 pipefit_sources(parsers ${sources} ${root}/src/profile/data_flow.cpp ${root}/src/profile/profile.cpp
+                ${root}/src/profile/events.cpp
                 ${root}/src/read/poplar/blobs.cpp ${root}/src/read/poplar/cbor.cpp)
 target_include_directories(parsers PUBLIC ${root}/include ${root}/src)
 target_include_directories(parsers SYSTEM PUBLIC ${BOOST_HEADERS})
-target_link_libraries(parsers PUBLIC fmt::fmt spdlog::spdlog ${PCRE2})
+target_link_libraries(parsers PUBLIC fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog ${PCRE2})
 
 file(GLOB targets CONFIGURE_DEPENDS *.cpp)
 foreach(source IN LISTS targets)

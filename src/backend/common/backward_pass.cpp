@@ -1,7 +1,6 @@
 #include "backend/common/backward_pass.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "pipefit/profile/data_flow.h"
 

@@ -1,7 +1,5 @@
 #include "backend/common/cuts.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <optional>
 #include <utility>
@@ -13,7 +11,7 @@
 namespace pipefit::backend {
 
 void refuse(const Problem& problem, std::string code, std::vector<NoteValue> values) {
-  values.insert(values.begin(), {problem.profile.name, "emit", problem.framework});
+  values.insert(values.begin(), {problem.profile.name, rules_of(problem).chosen_by, problem.framework});
   throw failure(std::move(code), std::move(values));
 }
 

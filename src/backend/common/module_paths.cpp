@@ -1,7 +1,5 @@
 #include "backend/common/module_paths.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <optional>

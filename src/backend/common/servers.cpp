@@ -7,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "pipefit/core/text.h"
 #include "read/checkpoint/tensor.h"
 
 namespace pipefit::backend {

@@ -1,7 +1,5 @@
 #include "backend/common/weight_placement.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <unordered_set>
 

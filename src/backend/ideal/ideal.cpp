@@ -36,10 +36,13 @@ void train_ideally(const TrainingStep& step) {
 }  // namespace
 
 Backend ideal() {
-  return {
-      .name = "ideal", .size = size_architecture, .add_training = train_ideally, .cost_rules = [](const ModelTraits&) {
-        return CostRules();
-      }};
+  return {.name = "ideal",
+          .runs = "ideal",
+          .size = size_architecture,
+          .add_training = train_ideally,
+          .cost_rules = [](const ModelTraits& traits) {
+            return CostRules{.counts_tensors_only = traits.kind == ModelKind::architecture};
+          }};
 }
 
 }  // namespace pipefit::backend

@@ -1,7 +1,6 @@
 #include "backend/ideal/workload.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -1,7 +1,5 @@
 // ONNX Runtime with no graph rewriting, as `pipefit run` and `pipefit train` use it.
 
-#include <fmt/format.h>
-
 #include "backend/backends.h"
 #include "backend/common/training.h"
 #include "backend/onnxruntime/profiles.h"
@@ -40,9 +38,11 @@ void train_graph(const TrainingStep& step) {
 }  // namespace
 
 Backend onnxruntime() {
-  return {.name = "onnxruntime", .size = size_graph, .add_training = train_graph, .cost_rules = [](const ModelTraits&) {
-            return CostRules{.reruns_whole_layer = false};
-          }};
+  return {.name = "onnxruntime",
+          .runs = "onnxruntime",
+          .size = size_graph,
+          .add_training = train_graph,
+          .cost_rules = [](const ModelTraits&) { return CostRules{.reruns_whole_layer = false}; }};
 }
 
 }  // namespace pipefit::backend

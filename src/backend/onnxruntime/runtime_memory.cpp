@@ -1,7 +1,5 @@
 #include "backend/onnxruntime/runtime_memory.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdint>

@@ -8,6 +8,7 @@ namespace pipefit::backend {
 
 Backend poplar() {
   return {.name = "poplar",
+          .runs = "poplar",
           .size = [](const ParsedModel& model,
                      const Request& request) { return read_compiled(model, request, "a Poplar profile"); },
           .add_training = keep_finished_step,

@@ -6,9 +6,10 @@
 namespace pipefit::backend {
 
 Backend workload() {
-  return {.name = "workload", .add_training = keep_finished_step, .cost_rules = [](const ModelTraits&) {
-            return CostRules{.additive = true};
-          }};
+  return {
+      .name = "workload", .runs = "workload", .add_training = keep_finished_step, .cost_rules = [](const ModelTraits&) {
+        return CostRules{.additive = true};
+      }};
 }
 
 }  // namespace pipefit::backend

@@ -22,10 +22,11 @@ void train_module(const TrainingStep& step) {
 }  // namespace
 
 Backend xla() {
-  return {
-      .name = "xla", .size = size_module, .add_training = train_module, .cost_rules = [](const ModelTraits& traits) {
-        return CostRules{&heap_allocator(traits.breadth_first)};
-      }};
+  return {.name = "xla",
+          .runs = "xla",
+          .size = size_module,
+          .add_training = train_module,
+          .cost_rules = [](const ModelTraits& traits) { return CostRules{&heap_allocator(traits.breadth_first)}; }};
 }
 
 }  // namespace pipefit::backend

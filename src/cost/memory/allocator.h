@@ -62,6 +62,8 @@ struct CostRules {
   bool reruns_whole_layer = true;
   /// A stage costs exactly the sum of its operations and of the tensors that it cuts.
   bool additive = false;
+  /// Nothing is counted for a real runtime: its workspaces, its allocator or its context.
+  bool counts_tensors_only = false;
 };
 
 /// Adds bytes to a one-tile stage.

@@ -1,6 +1,5 @@
 #include "pipefit/stage/range_table.h"
 
-#include <fmt/format.h>
 #include <tbb/enumerable_thread_specific.h>
 #include <tbb/parallel_for.h>
 #include <tbb/task_arena.h>

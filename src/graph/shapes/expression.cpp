@@ -1,12 +1,9 @@
 #include "graph/shapes/expression.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cctype>
 #include <cmath>
 #include <limits>
-#include <utility>
 
 #include "core/failure.h"
 

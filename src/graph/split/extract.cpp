@@ -1,7 +1,5 @@
 #include "pipefit/graph/extract.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <string_view>
 #include <unordered_map>

@@ -1,7 +1,5 @@
 #include "output/emit/emitters.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 

@@ -14,6 +14,10 @@ std::string_view name_of(ScheduleKind schedule) {
   return kNames.at(static_cast<std::size_t>(schedule));
 }
 
+std::string plan_title(const Problem& problem) {
+  return profile_title(problem.profile) + ", back end " + rules_of(problem).backend;
+}
+
 const PlannedDevice& tightest_device(const Plan& plan) {
   return *std::ranges::max_element(plan.devices, {}, [](const PlannedDevice& planned) {
     if (planned.device.host) return -1.0;

@@ -16,6 +16,9 @@ std::string_view name_of(ScheduleKind schedule);
 
 inline bool has_times(const Plan& plan) { return plan.time_origin != Origin::unavailable; }
 
+/// "model.onnx (onnx; batch=8), back end onnxruntime".
+std::string plan_title(const Problem& problem);
+
 /// The device that is nearest to its limit, or furthest past it.
 const PlannedDevice& tightest_device(const Plan& plan);
 

@@ -93,6 +93,7 @@ void add_plan(Json& document, const Problem& problem, const Plan& plan) {
 void add_model(Json& document, const Problem& problem, const Plan& plan) {
   const Profile& profile = problem.profile;
   document["model"] = {{"name", profile.name}, {"format", profile.format}, {"fingerprint", profile.fingerprint}};
+  document["backend"] = rules_of(problem).backend;
   document["time_origin"] = name_of(plan.time_origin);
   document["time_unit"] = profile.target.time_unit;
   add_provenance(document, profile, notes_of(problem, plan));

@@ -154,7 +154,7 @@ std::string render_plan(const PlanResult& result, const Style& style) {
     std::ranges::for_each(advice_of(result), log_info);
     return stages;
   }
-  std::string text = line_of(profile_title(problem.profile), Tone::strong, style);
+  std::string text = line_of(plan_title(problem), Tone::strong, style);
   if (result.maximum) text += line_of(maximum_verdict(*result.maximum), Tone::strong, style);
   text += line_of(plan_verdict(problem, plan), plan.fits ? Tone::good : Tone::bad, style);
   for (const std::string& advice : advice_of(result)) text += line_of("  " + advice, Tone::caution, style);
@@ -187,7 +187,7 @@ std::string render_sweep(const Problem& problem, std::span<const Plan> plans, co
   }
   const std::string notes = notes_text(problem.profile, notes_of(problem, first), style);
   if (style.format != Format::table) return render(table, style);
-  return line_of(profile_title(problem.profile), Tone::strong, style) + '\n' + render(table, style) + '\n' +
+  return line_of(plan_title(problem), Tone::strong, style) + '\n' + render(table, style) + '\n' +
          line_of(origins_text(problem, first), Tone::faint, style) + notes;
 }
 

@@ -35,14 +35,15 @@ std::string plan_verdict(const Problem& problem, const Plan& plan) {
       fmt::format("the {} {} takes {}{}", tightest.used == plan.peak_memory ? "fullest" : "tightest",
                   problem.profile.target.tiles > 1 ? "tile" : "device",
                   problem.profile.unresolved.empty() ? "" : "at least ", format_bytes(tightest.used));
-  if (!tightest.device.memory) return fmt::format("On {}, {}.", devices, use);
+  const std::string_view scope = rules_of(problem).cost.counts_tensors_only ? ", counting tensors only" : "";
+  if (!tightest.device.memory) return fmt::format("On {}, {}{}.", devices, use, scope);
   const Bytes capacity = *tightest.device.memory;
   if (!plan.fits) {
-    return fmt::format("Does not fit on {}: {} of {}, {} too much.", devices, use, format_bytes(capacity),
-                       format_bytes(tightest.used - capacity));
+    return fmt::format("Does not fit on {}: {} of {}, {} too much{}.", devices, use, format_bytes(capacity),
+                       format_bytes(tightest.used - capacity), scope);
   }
-  return fmt::format("{} on {}: {} of {}.", problem.profile.unresolved.empty() ? "Fits" : "May fit", devices, use,
-                     format_bytes(capacity));
+  return fmt::format("{} on {}: {} of {}{}.", problem.profile.unresolved.empty() ? "Fits" : "May fit", devices, use,
+                     format_bytes(capacity), scope);
 }
 
 std::string maximum_verdict(const Maximum& maximum) {

@@ -81,7 +81,7 @@ Json report_data(const PlanResult& result) {
   const std::string time_unit = time_unit_of(result);
   WordList words;
   Json data = json_document();
-  data["title"] = profile_title(profile);
+  data["title"] = plan_title(result.problem);
   data["tileCount"] = profile.target.tiles;
   data["timeUnit"] = time_unit.empty() ? Json() : Json(time_unit);
   data["objective"] = name_of(result.plan.objective);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 #include <ranges>
-#include <tuple>
 #include <utility>
 #include <vector>
 

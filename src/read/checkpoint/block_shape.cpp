@@ -1,7 +1,5 @@
 #include "read/checkpoint/block_shape.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
 

@@ -1,7 +1,5 @@
 #include "read/checkpoint/model.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
 #include <utility>

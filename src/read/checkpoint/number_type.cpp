@@ -1,7 +1,5 @@
 #include "read/checkpoint/number_type.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <utility>

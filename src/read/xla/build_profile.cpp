@@ -1,7 +1,5 @@
 #include "read/xla/build_profile.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
 

@@ -9,7 +9,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "pipefit/core/text.h"
 #include "read/xla/malformed.h"
 
 namespace pipefit::xla {

@@ -1,7 +1,5 @@
 #include "pipefit/runtime/weights.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 
