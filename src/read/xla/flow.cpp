@@ -432,6 +432,9 @@ bool is_breadth_first(const Module& module) {
   std::size_t exceptions = 0;
   for (InstructionId id = entry.first; id < entry.end; ++id) {
     const auto operands = module.operands_of(module.instructions[id]);
+    // Text that writes `%tuple#1` does not say when the element was taken.
+    const auto is_unplaced = [&](InstructionId each) { return module.instructions[each].name.empty(); };
+    if (is_unplaced(id) || std::ranges::any_of(operands, is_unplaced)) continue;
     const InstructionId ready = operands.empty() ? 0 : std::ranges::max(operands) + 1;
     exceptions += ready < latest ? 1 : 0;
     latest = std::max(latest, ready);

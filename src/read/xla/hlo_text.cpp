@@ -163,10 +163,9 @@ class HloParser {
     in_.expect('{');
     Computation computation{.first = next_instruction(), .end = 0, .root = kNone};
     for (in_.skip_empty_lines(); !in_.take('}'); in_.skip_empty_lines()) {
-      if (in_.take("ROOT ")) {
-        computation.root = next_instruction();
-      }
+      const bool is_root = in_.take("ROOT ");
       instruction();
+      if (is_root) computation.root = next_instruction() - 1;
     }
     computation.end = next_instruction();
     if (computation.first == computation.end) {
@@ -209,7 +208,6 @@ class HloParser {
       known->second = classify_opcode(instruction.type);
     }
     instruction.opcode = known->second;
-    instruction.operands.first = static_cast<std::uint32_t>(module_.operands.size());
     instruction.callees.first = static_cast<std::uint32_t>(module_.callees.size());
     instruction.aliases.first = static_cast<std::uint32_t>(module_.aliases.size());
     in_.expect('(');
@@ -236,14 +234,39 @@ class HloParser {
       skip_list(')');
       return;
     }
+    operands_.clear();
     for (in_.skip_empty_lines(); !in_.take(')'); in_.skip_empty_lines()) {
       if (at_shape()) {  // Older dumps repeat each operand's shape.
         shape(0);
       }
-      module_.operands.push_back(find(instruction_ids_, in_.name()));
-      ++instruction.operands.count;
+      operands_.push_back(operand());
       in_.take(',');
     }
+    instruction.operands = add_operands(operands_);
+  }
+
+  Run add_operands(std::span<const InstructionId> operands) {
+    const auto first = static_cast<std::uint32_t>(module_.operands.size());
+    module_.operands.insert(module_.operands.end(), operands.begin(), operands.end());
+    return {.first = first, .count = static_cast<std::uint32_t>(operands.size())};
+  }
+
+  /// Newer dumps leave `get-tuple-element` out and write its result as `%tuple#1`. It is put back, with no name.
+  InstructionId operand() {
+    const std::string_view name = in_.name();
+    InstructionId id = find(instruction_ids_, name);
+    while (in_.take('#')) {
+      const std::int64_t index = in_.integer();
+      const std::vector<ShapeId>& elements = module_.shape_of(id).elements;
+      if (index < 0 || index >= std::ssize(elements)) throw Malformed(fmt::format("{} has no element {}", name, index));
+      module_.instructions.push_back({.type = "get-tuple-element",
+                                      .number = index,
+                                      .operands = add_operands(std::span(&id, 1)),
+                                      .shape = elements[index],
+                                      .opcode = Opcode::kGetTupleElement});
+      id = next_instruction() - 1;
+    }
+    return id;
   }
 
   bool at_shape() {
@@ -425,7 +448,8 @@ class HloParser {
   Module module_;
   NameTable shape_ids_;
   NameTable computation_ids_;
-  NameTable instruction_ids_;  ///< Of the computation being read.
+  NameTable instruction_ids_;            ///< Of the computation being read.
+  std::vector<InstructionId> operands_;  ///< Of the instruction being read.
   boost::unordered_flat_map<std::string_view, Opcode> opcodes_;
   StackFrames frames_;
   std::vector<std::pair<InstructionId, std::uint32_t>> frame_of_instruction_;

@@ -48,6 +48,21 @@ TEST_CASE("text reads alike however an editor saved it") {
   CHECK(read_hlo(replaced(text, "%", "")) == clean);
 }
 
+TEST_CASE("an element of a tuple reads alike as an instruction and as an operand") {
+  const std::string front = R"(p = f32[8] parameter(0)
+    t = (f32[4], (f32[16], u8[2])) custom-call(p)
+  )";
+  const Profile spelled_out = read_hlo(entry(front + R"(a = f32[4] get-tuple-element(t), index=0
+    i = (f32[16], u8[2]) get-tuple-element(t), index=1
+    b = f32[16] get-tuple-element(i), index=0
+    ROOT r = f32[28] concatenate(a, p, b)
+    u = f32[16] negate(b))"));
+  CHECK(read_hlo(entry(front + "ROOT r = f32[28] concatenate(%t#0, p, f32[16] %t#1#0)\nu = f32[16] negate(t#1#0)")) ==
+        spelled_out);
+  CHECK(is_refused("t has no element 2", entry(front + "ROOT r = f32[4] negate(%t#2)")));
+  CHECK(is_refused("p has no element 0", entry(front + "ROOT r = f32[4] negate(%p#0)")));
+}
+
 TEST_CASE("a module that is cut off anywhere is refused with the last line's number") {
   for (const char* name : {"scan", "tpu", "control"}) {
     const std::string text = seed(name);
