@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <boost/unordered/unordered_flat_set.hpp>
 #include <utility>
 
 #include "read/xla/cursor.h"
@@ -11,8 +13,9 @@ namespace pipefit::xla {
 namespace {
 
 constexpr std::int64_t kMaxAllocationBytes = std::int64_t{1} << 50;
+constexpr std::string_view kTotal = "Total bytes used:";
 
-/// As in `allocation 3: size 4096, color 1, parameter 0, shape |f32[1024]| at ShapeIndex {}, maybe-live-out:`.
+/// As in `allocation 3: size 4096, color 1, page 0, parameter 0, shape |f32[1024]| at ShapeIndex {}, maybe-live-out:`.
 void read_allocation(Cursor& in, Assignment& assignment) {
   in.integer();
   in.expect(':');
@@ -22,10 +25,11 @@ void read_allocation(Cursor& in, Assignment& assignment) {
   }
   in.expect("size");
   BufferAllocation& allocation = assignment.allocate(in.integer());
-  if (in.take(", color")) {
-    allocation.color = in.integer();
-  }
   const std::string_view flags = in.rest_of_line();
+  constexpr std::string_view kColor = ", color ";
+  if (const std::size_t at = flags.find(kColor); at != std::string_view::npos) {
+    allocation.color = Cursor(flags.substr(at + kColor.size())).integer();
+  }
   const auto has = [flags](std::string_view flag) { return flags.find(flag) != std::string_view::npos; };
   allocation.is_parameter = has(", parameter ");
   allocation.is_output = has(", maybe-live-out");
@@ -52,23 +56,34 @@ void read_placement(Cursor& in, Assignment& assignment) {
   in.rest_of_line();
 }
 
-void check_total(Cursor& in, const Assignment& assignment) {
+void check_total(Cursor& in, Assignment& assignment) {
   const std::int64_t stated = in.integer();
   if (in.at_end()) {
     in.fail("the rest of the total");
   }
+  if (const Bytes total = assignment.total(); total != stated) {
+    throw Malformed(fmt::format("the allocations add up to {} bytes, but the stated total is {}", total, stated));
+  }
+  assignment.is_checked = true;
+}
+
+/// Those that always make an array of their own, in the buffer assignment's terms.
+bool is_kernel(Opcode opcode) {
+  return opcode == Opcode::kFusion || opcode == Opcode::kDot || opcode == Opcode::kConvolution ||
+         opcode == Opcode::kCustomCall || opcode == Opcode::kCopy || is_elementwise(opcode);
+}
+
+}  // namespace
+
+Bytes Assignment::total() const {
   Bytes total = 0;
-  for (const BufferAllocation& allocation : assignment.allocations) {
+  for (const BufferAllocation& allocation : allocations) {
     if (__builtin_add_overflow(total, allocation.bytes, &total)) {
       throw Malformed("the total size overflows");
     }
   }
-  if (total != stated) {
-    throw Malformed(fmt::format("the allocations add up to {} bytes, but the stated total is {}", total, stated));
-  }
+  return total;
 }
-
-}  // namespace
 
 BufferAllocation& Assignment::allocate(std::int64_t bytes) {
   if (bytes < 0 || bytes > kMaxAllocationBytes) {
@@ -90,26 +105,54 @@ void Assignment::place(std::string_view instruction, ShapeIndex index, std::int6
                         .bytes = bytes});
 }
 
-Assignment parse_assignment_text(std::string_view text) {
+Assignment parse_assignment_text(std::string_view text, std::string_view values) {
   Cursor in(text);
   Assignment assignment;
   try {
     in.skip_empty_lines();
     in.expect("BufferAssignment:");
-    for (in.skip_empty_lines(); !in.take("Total bytes used:"); in.skip_empty_lines()) {
+    for (in.skip_empty_lines(); !in.at_end(); in.skip_empty_lines()) {
       if (in.take("value:")) {
         read_placement(in, assignment);
       } else if (in.take("allocation")) {
         read_allocation(in, assignment);
+      } else if (in.take(kTotal)) {
+        check_total(in, assignment);
+        return assignment;
       } else {
         in.fail("an allocation, a value or the total");
       }
     }
-    check_total(in, assignment);
+    if (!text.ends_with('\n')) in.fail("the rest of the line");
+    Cursor in_values(values);
+    in_values.skip_empty_lines();
+    if (in_values.take(kTotal)) check_total(in_values, assignment);
   } catch (const Malformed& fault) {
     throw Malformed(fmt::format("line {}: {}", in.line(), fault.what()));
   }
   return assignment;
+}
+
+void check_is_whole(const Assignment& assignment, std::string_view text, const Module& module) {
+  if (assignment.is_checked) return;
+  boost::unordered_flat_set<std::string_view> placed(assignment.placements.size());
+  for (const Placement& placement : assignment.placements) placed.insert(placement.instruction);
+  // A computation calls only earlier ones. What a fusion or a reduction calls has no buffers in the heap.
+  std::vector<bool> runs(module.computations.size());
+  runs[module.entry] = true;
+  for (ComputationId id = module.entry + 1; id-- > 0;) {
+    if (!runs[id]) continue;
+    for (InstructionId each = module.computations[id].first; each < module.computations[id].end; ++each) {
+      const Instruction& instruction = module.instructions[each];
+      const Opcode opcode = instruction.opcode;
+      if (opcode == Opcode::kWhile || opcode == Opcode::kCall || opcode == Opcode::kConditional) {
+        for (const ComputationId callee : module.callees_of(instruction)) runs[callee] = true;
+      } else if (is_kernel(opcode) && module.shape_of(each).bytes > 0 && !placed.contains(instruction.name)) {
+        throw Malformed(fmt::format("line {}: the file is cut off or of another module: it ends without {}",
+                                    std::ranges::count(text, '\n'), instruction.name));
+      }
+    }
+  }
 }
 
 }  // namespace pipefit::xla

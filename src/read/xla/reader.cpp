@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <string>
@@ -75,20 +76,21 @@ struct Candidate {
   std::function<SizedModel()> read;
 };
 
-Bytes total_of(const Assignment& assignment) {
-  Bytes total = 0;
-  for (const BufferAllocation& allocation : assignment.allocations) total = checked_add(total, allocation.bytes);
-  return total;
-}
-
 Candidate proto_candidate(std::string label, const std::string& file, const std::function<Compiled()>& parse) {
   const auto size = [=] {
     const Compiled compiled = parse();
-    return compiled.assignment ? total_of(*compiled.assignment) : *build_profile(compiled).profile.reported_peak;
+    return compiled.assignment ? compiled.assignment->total() : *build_profile(compiled).profile.reported_peak;
   };
   return {.label = std::move(label),
           .size = [=] { return naming(file, size); },
           .read = [=] { return naming(file, [&] { return build_profile(parse()); }); }};
+}
+
+/// The result refers to `text`, which is the file at `path`.
+Assignment read_assignment(const MappedFile& text, const std::filesystem::path& path) {
+  std::optional<MappedFile> values;
+  if (const auto beside = values_beside(path)) values.emplace(*beside);
+  return naming(path.string(), [&] { return parse_assignment_text(text.bytes(), values ? values->bytes() : ""); });
 }
 
 SizedModel read_text(const MappedFile& text, const std::string& file,
@@ -96,19 +98,26 @@ SizedModel read_text(const MappedFile& text, const std::string& file,
   Compiled compiled{.module = naming(file, [&] { return parse_hlo_text(text.bytes()); })};
   std::optional<MappedFile> assignment;
   if (assignment_path) {
-    const std::string_view bytes = assignment.emplace(*assignment_path).bytes();
-    compiled.assignment = naming(assignment_path->string(), [&] { return parse_assignment_text(bytes); });
+    compiled.assignment = read_assignment(assignment.emplace(*assignment_path), *assignment_path);
+    naming(assignment_path->string(),
+           [&] { check_is_whole(*compiled.assignment, assignment->bytes(), compiled.module); });
   }
   return naming(file, [&] { return build_profile(compiled); });
 }
 
 Candidate text_candidate(std::string label, const std::string& file, const std::shared_ptr<MappedFile>& text,
-                         const std::optional<std::filesystem::path>& assignment) {
-  const auto read = [=] { return read_text(*text, file, assignment); };
+                         const std::optional<std::filesystem::path>& assignment_path) {
+  const auto read = [=] { return read_text(*text, file, assignment_path); };
   const auto size = [=] {
-    if (!assignment) return *read().profile.reported_peak;
-    return naming(assignment->string(),
-                  [&] { return total_of(parse_assignment_text(MappedFile(*assignment).bytes())); });
+    if (!assignment_path) return *read().profile.reported_peak;
+    const MappedFile assignment_text(*assignment_path);
+    const Assignment assignment = read_assignment(assignment_text, *assignment_path);
+    if (assignment.is_checked) return assignment.total();
+    const Module module = naming(file, [&] { return parse_hlo_text(text->bytes()); });
+    return naming(assignment_path->string(), [&] {
+      check_is_whole(assignment, assignment_text.bytes(), module);
+      return assignment.total();
+    });
   };
   return {.label = std::move(label), .size = size, .read = read};
 }
@@ -128,25 +137,57 @@ Candidate text_candidate(std::string label, const std::string& file, const std::
   throw Error(file + " is empty, damaged or not an XLA module", kHowToDump);
 }
 
-void add_candidates(const DumpFile& dump, const std::string& file, std::vector<Candidate>& candidates) {
-  const auto mapped = std::make_shared<MappedFile>(dump.path);
+/// The modules of one file: only a trace has several.
+std::vector<Candidate> candidates_in(const std::filesystem::path& path, const std::string& label,
+                                     const std::string& file) {
+  const auto mapped = std::make_shared<MappedFile>(path);
   const std::string_view bytes = mapped->bytes();
-  if (is_hlo_text(bytes)) {
-    candidates.push_back(text_candidate(dump.label, file, mapped, assignment_beside(dump.path)));
-  } else if (const auto module = is_assignment_text(bytes) ? module_beside(dump.path) : std::nullopt) {
-    add_candidates({.label = dump.label, .path = *module}, module->string(), candidates);
-  } else if (sniff_proto(bytes) == ProtoKind::kTrace) {
-    std::vector<TracedModule> modules = naming(file, [&] { return modules_of_trace(bytes); });
-    if (modules.empty()) throw Error(file + " is a profiler's trace with no HLO modules in it", kHowToDump);
-    for (TracedModule& traced : modules) {
-      const auto proto = std::make_shared<std::string>(std::move(traced.hlo_proto));
-      candidates.push_back(proto_candidate(traced.name, file, [proto] { return parse_hlo_proto(*proto); }));
-    }
-  } else if (sniff_proto(bytes) != ProtoKind::kNotXla) {
-    candidates.push_back(proto_candidate(dump.label, file, [mapped] { return parse_hlo_proto(mapped->bytes()); }));
-  } else {
-    refuse(file, bytes);
+  if (is_hlo_text(bytes)) return {text_candidate(label, file, mapped, assignment_beside(path))};
+  if (const auto module = is_assignment_text(bytes) ? module_beside(path) : std::nullopt) {
+    return candidates_in(*module, label, module->string());
   }
+  const ProtoKind kind = sniff_proto(bytes);
+  if (kind == ProtoKind::kNotXla) refuse(file, bytes);
+  if (kind != ProtoKind::kTrace) {
+    return {proto_candidate(label, file, [mapped] { return parse_hlo_proto(mapped->bytes()); })};
+  }
+  std::vector<Candidate> candidates;
+  for (TracedModule& traced : naming(file, [&] { return modules_of_trace(bytes); })) {
+    const auto proto = std::make_shared<std::string>(std::move(traced.hlo_proto));
+    candidates.push_back(proto_candidate(traced.name, file, [proto] { return parse_hlo_proto(*proto); }));
+  }
+  if (candidates.empty()) throw Error(file + " is a profiler's trace with no HLO modules in it", kHowToDump);
+  return candidates;
+}
+
+/// Gives `use` the module from each of its files in turn, with notes on those that failed. If all do, the error is
+/// that of the first.
+template <typename Use>
+auto from_first_readable(const DumpFiles& dump, const Use& use) {
+  std::vector<Error> errors;
+  for (const std::filesystem::path& path : dump.paths) {
+    std::vector<Note> notes;
+    for (const Error& error : errors) notes.push_back({"read_other_file", {path.filename().string(), error.what()}});
+    try {
+      return use(candidates_in(path, dump.label, path.string()).front(), notes);
+    } catch (const Error& error) {
+      errors.push_back(error);
+    }
+  }
+  throw Error(errors.front());
+}
+
+std::vector<Candidate> candidates_in(const DumpFiles& dump) {
+  if (dump.paths.size() == 1) return candidates_in(dump.paths.front(), dump.label, dump.paths.front().string());
+  const auto size = [](const Candidate& each, const std::vector<Note>& /*notes*/) { return each.size(); };
+  const auto read = [](const Candidate& each, const std::vector<Note>& notes) {
+    SizedModel model = each.read();
+    model.profile.coded_notes.insert(model.profile.coded_notes.begin(), notes.begin(), notes.end());
+    return model;
+  };
+  return {{.label = dump.label,
+           .size = [=] { return from_first_readable(dump, size); },
+           .read = [=] { return from_first_readable(dump, read); }}};
 }
 
 /// A whole label, or else the modules that have `wanted` as their name or number, or else as a part of their label.
@@ -217,9 +258,11 @@ bool is_xla(const Input& input) {
 ParsedModel open_xla(const Input& input) {
   std::vector<xla::Candidate> candidates;
   if (input.is_directory) {
-    for (const xla::DumpFile& dump : xla::dump_files(input.path)) add_candidates(dump, dump.path.string(), candidates);
+    for (const xla::DumpFiles& dump : xla::dump_files(input.path)) {
+      std::ranges::move(xla::candidates_in(dump), std::back_inserter(candidates));
+    }
   } else {
-    add_candidates(xla::DumpFile{.label = xla::label_of_file(input), .path = input.path}, input.name, candidates);
+    candidates = xla::candidates_in(input.path, xla::label_of_file(input), input.name);
   }
   return {[candidates = std::move(candidates), file = input.name](const std::string& module) {
             return read_largest(candidates, file, module);

@@ -6,6 +6,8 @@
 namespace pipefit::testing {
 namespace {
 
+const std::string kStem = "module_0007.jit_chain.sm_8.0_gpu_after_optimizations";
+
 struct Dump {
   std::string module = seed("chain", "buffer_assignment");
   std::string assignment = module.substr(module.find("BufferAssignment:"));
@@ -15,9 +17,8 @@ struct Dump {
 
   /// Returns the assignment's path.
   std::filesystem::path write() const {  // NOLINT(*-nodiscard)
-    const std::string stem = "module_0007.jit_chain.sm_8.0_gpu_after_optimizations";
-    folder.write(stem + ".txt", module);
-    return folder.write(stem + "-buffer-assignment.txt", assignment);
+    folder.write(kStem + ".txt", module);
+    return folder.write(kStem + "-buffer-assignment.txt", assignment);
   }
   [[nodiscard]] Profile read(const std::string& wanted = "") const {
     write();
@@ -91,6 +92,46 @@ TEST_CASE("a damaged or foreign buffer assignment is refused") {
   CHECK(dump.is_refused("of another module"));
   dump.assignment = replaced(whole, "\n", "\r\n");
   CHECK(dump.read() == Dump().read());
+}
+
+TEST_CASE("from JAX 0.10 the total is in a file of its own, which may be absent") {
+  Dump dump;
+  const std::string whole =
+      replaced(dump.assignment.substr(0, dump.assignment.find("\nTotal")), "4, p", "4, page 0, p");
+  for (const char* flags : {"page 0, color 5", "color 5, page 0"}) {
+    dump.assignment = replaced(whole, "color 5", flags);
+    CHECK(dump.read() == Dump().read());
+  }
+  dump.assignment = whole.substr(0, whole.find("allocation 4"));
+  CHECK(dump.is_refused("line 9: the file is cut off or of another module: it ends without a"));
+  dump.assignment = whole.substr(0, whole.find("6, color"));
+  CHECK(dump.is_refused("line 14: the file is cut off"));
+
+  dump.folder.write(kStem + "-buffer-assignment-values.txt", "\nTotal bytes used: 9224 (9.0KiB)\n\nUsed values:\n");
+  dump.assignment = whole;
+  CHECK(dump.read() == Dump().read());
+  dump.assignment = whole.substr(0, whole.find("allocation 5"));
+  CHECK(dump.is_refused("add up to 5128 bytes, but the stated total is 9224"));
+}
+
+TEST_CASE("a cut-off assignment does not make its module seem the smaller") {
+  Dump dump;
+  dump.folder.write("module_0002.jit_small.cpu_after_optimizations.txt", entry("p = f32[1000] parameter(0)"));
+  dump.assignment.resize(dump.assignment.find("allocation 4"));
+  CHECK(dump.is_refused("the file is cut off"));
+}
+
+TEST_CASE("a module is read from another of its files if the best is damaged, but never from before optimisation") {
+  const Dump dump;
+  dump.folder.write(kStem + ".hlo.pb", "damaged");
+  dump.folder.write("module_0007.jit_chain.before_optimizations.txt", dump.module);
+  CHECK(fails_with(".hlo.pb is empty, damaged", [&] { read_profile(dump.folder.path()); }));
+
+  dump.folder.write(kStem + ".txt", dump.module);
+  const Profile profile = read_profile(dump.folder.path());
+  CHECK(profile.origin == Origin::estimated);
+  CHECK(has_note(profile, "is read from " + kStem + ".txt"));
+  CHECK(has_note(profile, ".hlo.pb is empty, damaged"));
 }
 
 TEST_CASE("a file that is near the mark gets the way to make a dump") {
