@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "core/text_file.h"
+#include "deployment/options.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
 
@@ -55,8 +56,21 @@ CLI::ConfigItem normalised(CLI::ConfigItem item) {
   return item;
 }
 
+/// Whether the command line has set the same quantity as this option or dimension, under another name.
+bool is_superseded(const CLI::App& command, std::string_view stored) {
+  for (const CLI::Option* option : command.parse_order()) {
+    for (const std::string& text : option->results()) {
+      const std::string name = option->get_single_name();
+      if (supersedes(name == "dim" ? trim(std::string_view(text).substr(0, text.rfind('='))) : std::string_view(name),
+                     text, stored))
+        return true;
+    }
+  }
+  return false;
+}
+
 /// Dimensions merge by name, so that the command line can change one and keep the rest.
-void add_new_dimensions(CLI::Option& option, const std::vector<std::string>& settings) {
+void add_new_dimensions(const CLI::App& command, CLI::Option& option, const std::vector<std::string>& settings) {
   const auto name_in = [](std::string_view setting) {
     return std::string(trim(setting.substr(0, setting.rfind('='))));
   };
@@ -64,7 +78,8 @@ void add_new_dimensions(CLI::Option& option, const std::vector<std::string>& set
   for (const std::string& setting : option.results()) given.insert(name_in(setting));
   for (const std::string& list : settings) {
     for (const std::string_view setting : split(list, ',')) {
-      if (!given.contains(name_in(setting))) option.add_result(std::string(setting));
+      if (!given.contains(name_in(setting)) && !is_superseded(command, name_in(setting)))
+        option.add_result(std::string(setting));
     }
   }
 }
@@ -80,9 +95,10 @@ class ConfigReader : public CLI::ConfigTOML {
     CLI::App& command = *app_->get_subcommands().front();
     for (CLI::ConfigItem& item : read_items(input)) {
       if (!item.parents.empty() && item.parents.front() != command.get_name()) continue;
+      if (is_superseded(command, item.name)) continue;
       CLI::Option* const option = command.get_option_no_throw("--" + item.name);
       if (option != nullptr && item.name == "dim") {
-        add_new_dimensions(*option, item.inputs);
+        add_new_dimensions(command, *option, item.inputs);
         continue;
       }
       item.parents.assign(option != nullptr ? 1 : 0, command.get_name());

@@ -14,23 +14,23 @@
 #include "pipefit/core/error.h"
 #include "pipefit/core/log.h"
 #include "pipefit/profile/saved.h"
+#include "whole_model.h"
 
 namespace pipefit::app {
 namespace {
 
 /// The options size a model. A saved or compiled profile keeps its own sizes, so that it can be the other side.
-SizedModel read_for_diff(const std::string& path, const Request& request) {
+Problem read_for_diff(const std::string& path, const Request& request) {
   const ParsedModel model = parse_model(path);
   try {
-    return size_model(model, request);
+    return whole_model(model, request, true);
   } catch (const FixedSizeError& error) {
     log_warning(fmt::format("{}; it is compared as it is", error.what()));
   }
-  try {
-    return size_model(model, Request({.module = request.use(&Deployment::module)}));
-  } catch (const FixedSizeError&) {
-    return size_model(model, {});  // A saved profile has no modules to choose from.
-  }
+  request.use_profile_settings();  // That warning is about them.
+  Request unsized = request.without_sizes();
+  if (!std::holds_alternative<ParsedModel::Saved>(model.content)) unsized.deployment.module = request.deployment.module;
+  return whole_model(model, unsized, true);
 }
 
 }  // namespace
@@ -51,6 +51,7 @@ Action define_diff(CLI::App& command) {
       .add_option_function<std::string>("--fail-above", set_limit, "Exit with 1 if the peak grows by more than this")
       ->type_name("SIZE|PERCENT");
   add_sizing_options(command, arguments->request);
+  add_training_options(command, arguments->request);
   add_output_options(command, arguments->output);
   add_examples(command, {"diff old_dump/ new_dump/", "diff baseline.pfit model.onnx --dim batch=8 --fail-above 2%"});
   return checking_options(arguments->request, [arguments] {
@@ -58,9 +59,8 @@ Action define_diff(CLI::App& command) {
       throw Error("standard input cannot be both profiles", "give a path for one of them");
     }
     const auto footprint = [&](const std::string& path) {
-      const SizedModel model = read_for_diff(path, arguments->request);
-      review(model.profile);
-      return footprint_of(stage_model_of(model), layers_of(model, arguments->request));
+      const Problem model = read_for_diff(path, arguments->request);
+      return footprint_of(stage_model_of(model), model.layering);
     };
     const Diff diff{footprint(arguments->before), footprint(arguments->after), arguments->limit};
     write_output(arguments->output, render_diff(diff, style_of(arguments->output)));

@@ -6,6 +6,7 @@
 #include "options.h"
 #include "output/profile/views.h"
 #include "pipefit/core/regex.h"
+#include "whole_model.h"
 
 namespace pipefit::app {
 
@@ -17,6 +18,7 @@ Action define_summary(CLI::App& command) {
   };
   const auto arguments = std::make_shared<Arguments>();
   add_model_options(command, arguments->model);
+  add_training_options(command, arguments->model.request);
   add_output_options(command, arguments->output);
   command.add_option("--top", arguments->top, "Rows in each list of tensors or tiles (default: 10)")
       ->type_name("N")
@@ -28,9 +30,8 @@ Action define_summary(CLI::App& command) {
     const auto& [model, output, top] = *arguments;
     // A summary has no layers, but a bad pattern in a shared config file should fail here as it does elsewhere.
     static_cast<void>(Regex(model.request.deployment.layer_regex));
-    const SizedModel sized = size_model(parse_model(model.path), model.request);
-    review(sized.profile);
-    write_output(output, render_summary(stage_model_of(sized), style_of(output), static_cast<std::size_t>(top)));
+    const Problem whole = whole_model(parse_model(model.path), model.request, false);
+    write_output(output, render_summary(stage_model_of(whole), style_of(output), static_cast<std::size_t>(top)));
     return kDone;
   });
 }

@@ -26,7 +26,7 @@ struct Deployment {
   std::vector<Bytes> memory;
   std::vector<Device> presets;
   std::vector<Bytes> reserve;
-  double usable_fraction = 1;
+  std::optional<double> usable_fraction;
   double bandwidth = 0;  ///< Bytes a second.
 
   std::optional<Objective> objective;

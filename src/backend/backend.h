@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <span>
 #include <string_view>
 
@@ -42,7 +43,9 @@ struct ProblemRules {
   CostRules cost;
   std::string backend;             ///< The name of the one that runs it.
   const char* chosen_by = "emit";  ///< The option that names it, for messages.
-  bool sums_stage_peaks = false;   ///< For a device with several stages, as the released interface does.
+  double pool_share = 0;           ///< Of each device, if they are GPUs and the runtime has a pool.
+  std::optional<std::chrono::steady_clock::time_point>
+      asked_at;  ///< A time limit counts from here, or else from each search.
 };
 
 std::span<const Backend> backends();

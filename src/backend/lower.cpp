@@ -1,7 +1,10 @@
 #include "backend/lower.h"
 
+#include <algorithm>
+
 #include "backend/common/cuts.h"
 #include "core/failure.h"
+#include "cost/devices.h"
 #include "layers/find_layers.h"
 
 namespace pipefit {
@@ -32,6 +35,16 @@ Step step_of(Step Backend::* step, const Request& request, std::string_view own)
   return requested != nullptr && requested->*step != nullptr ? requested->*step : find_backend(own).*step;
 }
 
+/// The options whose default depends on the back end.
+void set_defaults(const Profile& profile, const Request& request, ProblemRules& rules, PlanOptions& options) {
+  if (rules.model.kind == ModelKind::workload && !request.deployment.objective) options.objective = Objective::time;
+  const bool on_gpus = options.presets.empty() ? profile.target.name == "gpu" && !options.memory.empty()
+                                               : std::ranges::all_of(options.presets, is_gpu);
+  if (rules.cost.pool_share > 0 && on_gpus) {
+    options.usable_fraction = rules.pool_share = request.deployment.usable_fraction.value_or(rules.cost.pool_share);
+  }
+}
+
 }  // namespace
 
 SizedModel size_model(const ParsedModel& model, const Request& request) {
@@ -51,12 +64,14 @@ Layering layers_of(const SizedModel& model, const Request& request) {
   return find_layers(model.profile, model.traits, {request.use(&Deployment::layer_regex)});
 }
 
-Problem lower(SizedModel model, const Request& request, const PlanOptions& options) {
+Problem lower(SizedModel model, const Request& request, PlanOptions& options) {
   const std::string own = model.traits.backend;
   const Backend* const requested = requested_backend(request);
   ProblemRules rules{model.traits, step_of(&Backend::cost_rules, request, own)(model.traits),
                      requested != nullptr ? std::string(requested->name) : own,
                      request.deployment.emit.empty() ? "backend" : "emit"};
+  rules.asked_at = request.made_at();
+  set_defaults(model.profile, request, rules, options);
   Layering layering = layers_of(model, request);
   store_traits(model);  // So that the profile can be saved, or costed, apart from its problem.
   Problem problem{std::move(model.profile), std::move(layering)};
@@ -72,7 +87,7 @@ Problem lower(SizedModel model, const Request& request, const PlanOptions& optio
 }
 
 void constrain(const Backend& backend, Problem& problem, const PlanOptions& options) {
-  problem.framework = backend.emitter;
+  problem.framework = backend.emitter.empty() ? backend.name : backend.emitter;
   if (is_workload(problem)) {
     backend::refuse(problem, "framework_refuses_workload");
   }
@@ -88,10 +103,9 @@ ProblemRules rules_for(ModelTraits traits) {
   return {std::move(traits), cost, std::string(own.name)};
 }
 
-ProblemRules rules_of(const Problem& problem) {
-  if (problem.rules) return *problem.rules;
-  ProblemRules rules = rules_for(stored_traits(problem.profile));
-  rules.sums_stage_peaks = true;
+ProblemRules released_rules(const Profile& profile) {
+  ProblemRules rules = rules_for(stored_traits(profile));
+  rules.cost.as_released = true;
   return rules;
 }
 

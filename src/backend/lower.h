@@ -12,14 +12,20 @@ SizedModel size_model(const ParsedModel& model, const Request& request);
 Layering layers_of(const SizedModel& model, const Request& request);
 
 /// Finds the layers, adds training, and applies the rules of the request's back end. Nothing changes the problem after.
-Problem lower(SizedModel model, const Request& request, const PlanOptions& options);
+/// Of `options`, it sets those whose default is the back end's.
+Problem lower(SizedModel model, const Request& request, PlanOptions& options);
 
 /// Makes the problem obey a framework that takes plans.
 void constrain(const Backend& backend, Problem& problem, const PlanOptions& options);
 
 /// Those of the model's own back end.
 ProblemRules rules_for(ModelTraits traits);
-ProblemRules rules_of(const Problem& problem);
+/// For a profile that came through the released functions.
+ProblemRules released_rules(const Profile& profile);
+
+inline ProblemRules rules_of(const Problem& problem) {
+  return problem.rules ? *problem.rules : released_rules(problem.profile);
+}
 
 inline bool is_workload(const Problem& problem) { return rules_of(problem).model.kind == ModelKind::workload; }
 inline StageModel stage_model_of(const Problem& problem) { return {problem.profile, rules_of(problem).cost}; }

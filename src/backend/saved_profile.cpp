@@ -7,9 +7,8 @@ namespace pipefit {
 
 std::string save_model_profile(const ParsedModel& model, const Request& request) {
   const auto size = [&](bool training) {
-    Request asked = request;
+    Request asked = training ? request : request.without_training();
     asked.deployment.training = training;
-    if (!training) asked.deployment.loss = asked.deployment.freeze = "";
     return size_model(model, asked);
   };
   return save_sized(size, request.profile_settings(), request.trains());

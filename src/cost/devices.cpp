@@ -1,12 +1,15 @@
+#include "cost/devices.h"
 
+#include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <vector>
 
 #include "core/failure.h"
 #include "core/names.h"
+#include "cost/memory/allocator.h"
 #include "pipefit/core/text.h"
-#include "pipefit/stage/device.h"
 
 namespace pipefit {
 namespace {
@@ -14,6 +17,7 @@ namespace {
 struct Presets {
   std::vector<Device> devices;
   std::map<std::string, std::size_t> by_name;  ///< By the letters and digits of each name and alias.
+  std::set<std::string> gpus;
 };
 
 /// docs/devices.md gives the file's format.
@@ -27,6 +31,7 @@ const Presets& presets() {
       read.by_name[letters_and_digits(entry.at("name").get<std::string>())] = read.devices.size();
       for (const auto& alias : entry.at("aliases"))
         read.by_name[letters_and_digits(alias.get<std::string>())] = read.devices.size();
+      if (entry.at("kind") == "gpu") read.gpus.insert(entry.at("name"));
       read.devices.push_back({entry.at("name"), parse_size(entry.at("memory").get<std::string>()),
                               entry.value("tiles", 1U), entry.at("flops"), entry.at("float32_flops"),
                               entry.at("memory_bandwidth"), entry.at("link_bandwidth"), entry.value("clock_hertz", 0.0),
@@ -40,6 +45,13 @@ const Presets& presets() {
 }  // namespace
 
 std::span<const Device> device_presets() { return presets().devices; }
+
+bool is_gpu(const Device& device) { return presets().gpus.contains(device.name); }
+
+double fullness_weight(const CostRules& rules, const Device& device, std::span<const Device> all) {
+  if (rules.as_released || device.memory.value_or(0) <= 0) return 1;
+  return static_cast<double>(*std::ranges::max(all, {}, &Device::memory).memory) / static_cast<double>(*device.memory);
+}
 
 Device find_device(std::string_view name) {
   std::string wanted = letters_and_digits(name);

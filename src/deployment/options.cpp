@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 
 #include "core/failure.h"
@@ -21,7 +22,8 @@ Binding parsed_by(Value Deployment::* member, Parse parse, Format format, bool k
   static const Deployment kNothingGiven;
   return {[=](Deployment& to, std::string_view name, std::string_view text) { to.*member = parse(name, text); },
           [=](const Deployment& from) { return from.*member == kNothingGiven.*member ? "" : format(from.*member); },
-          [=](const Deployment& from) { return &(from.*member); }, keeps_spelling};
+          [=](const Deployment& from) { return &(from.*member); },
+          [=](Deployment& to) { to.*member = kNothingGiven.*member; }, keeps_spelling};
 }
 
 Binding words(std::string Deployment::* member) {
@@ -62,7 +64,7 @@ template <typename Value>
 Binding shared_field(Value Deployment::* member, decltype(Binding::parse) parse,
                      std::string (*text)(const Deployment&) = nullptr) {
   return {std::move(parse), [=](const Deployment& from) { return text != nullptr ? text(from) : ""; },
-          [=](const Deployment& from) { return &(from.*member); }};
+          [=](const Deployment& from) { return &(from.*member); }, [=](Deployment& to) { to.*member = {}; }};
 }
 
 Binding dimension() {
@@ -91,7 +93,8 @@ std::vector<Option> declare_options() {
   return {
       {"dim", model, "NAME=VALUE", "Value of a named dimension; repeatable",
        shared_field(&D::dimensions, values::set_dimensions, dimensions_given), kUnsaved},
-      {"backend", model, "NAME", "What runs the model (default: its own, or that of --emit)", words(&D::backend)},
+      {"backend", model, "NAME", "What runs the model (default: the emitter's, or the model's own)",
+       words(&D::backend)},
       {"module", model, "NAME", "Which module of an XLA dump (default: the largest)", words(&D::module), kSizesProfile},
       {"context", checkpoints, "TOKENS", "Tokens in a sequence", dimension(), kUnsaved},
       {"sequences", checkpoints, "N", "Sequences held at once", dimension(), kUnsaved},
@@ -112,8 +115,10 @@ std::vector<Option> declare_options() {
        parsed_by(&D::presets, values::presets, preset_names)},
       {"reserve", devices, "SIZE[,SIZE...]", "Memory to hold back on each",
        parsed_by(&D::reserve, values::sizes, kList)},
-      {"usable-fraction", devices, "F", "Share of the memory that may be used (default: 1)",
-       parsed_by(&D::usable_fraction, values::fraction, kPlain, false)},
+      {"usable-fraction", devices, "F", "Share of the memory that may be used (default: 1; for XLA on a GPU, 0.75)",
+       parsed_by(
+           &D::usable_fraction, values::fraction, [](std::optional<double> share) { return kPlain(share.value_or(1)); },
+           false)},
       {"bandwidth", devices, "RATE", "Across a cut: 25GB/s, 200Gbit/s (default: the preset's)",
        parsed_by(&D::bandwidth, values::bandwidth, [](double rate) { return fmt::format("{:.0f}B/s", rate); })},
 
@@ -133,8 +138,8 @@ std::vector<Option> declare_options() {
       {"maximize", plan, "NAME", "Find the largest value of a dimension that fits, or of: cache", words(&D::maximize),
        kUnsaved},
       {"micro-batches", plan, "M", "In a step", count(&D::micro_batches, 1, 1'000'000)},
-      {"emit", plan, "FRAMEWORK", "poptorch, layers-per-ipu, torch, megatron, vllm, sglang, accelerate or llama.cpp",
-       words(&D::emit)},
+      {"emit", plan, "FRAMEWORK",
+       "poptorch, layers-per-ipu, torch, megatron, vllm, sglang, accelerate, llama.cpp or jax", words(&D::emit)},
 
       {"training", training, "", "Plan a training step; each option below implies it", flag(&D::training)},
       {"optimizer", training, "NAME", "sgd, momentum or adam",
@@ -169,6 +174,23 @@ std::vector<Option> declare_options() {
 std::span<const Option> options() {
   static const std::vector<Option> kOptions = declare_options();
   return kOptions;
+}
+
+bool supersedes(std::string_view given, std::string_view text, std::string_view stored) {
+  using Pair = std::pair<std::string_view, std::string_view>;
+  constexpr auto kSameQuantity = std::to_array<Pair>(
+      {{"device", "memory"},
+       {"device", "bandwidth"},
+       {"backend", "emit"},
+       {"emit", "backend"},
+       {"chunks", "schedule"},
+       // Dimensions: a pool of cache tokens stands for a number of sequences, and an export has other names for two.
+       {"sequences", "cache_tokens"},
+       {"batch", "cache_tokens"},
+       {"batch", "sequences"},
+       {"sequence", "context"}});
+  if (given == "schedule" && stored == "chunks") return to_lower(trim(text)) != "interleaved";
+  return std::ranges::count(kSameQuantity, Pair(given, stored)) > 0;
 }
 
 const Option& find_option(std::string_view name) {

@@ -20,6 +20,7 @@ struct Binding {
   std::function<void(Deployment&, std::string_view name, std::string_view text)> parse;
   std::function<std::string(const Deployment&)> text;  ///< As `parse` takes it; empty if it was not given.
   std::function<const void*(const Deployment&)> field;
+  std::function<void(Deployment&)> clear;
   bool keeps_spelling = false;  ///< It is saved as it was typed, so that "24GB" stays readable.
 };
 
@@ -35,6 +36,10 @@ struct Option {
 
 /// In the order of the help.
 std::span<const Option> options();
+
+/// Whether an option or dimension that is given as `text` sets the same quantity as another one, which a saved plan or
+/// a config file has stored. That one is then left out.
+bool supersedes(std::string_view given, std::string_view text, std::string_view stored);
 
 /// Throws if there is none.
 const Option& find_option(std::string_view name);

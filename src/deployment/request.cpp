@@ -28,14 +28,23 @@ void Request::set(std::string_view name, std::string_view text) {
   typed_[find_option(name).name] = text;
 }
 
-void Request::fill_in(Settings saved) {
-  // Both name the back end.
-  if (!deployment.emit.empty()) saved.erase("backend");
-  if (!deployment.backend.empty()) saved.erase("emit");
+void Request::fill_in(const Settings& saved, const Dimensions& saved_dimensions) {
+  const Request given = *this;
+  const auto is_superseded = [&](const Option& stored) {
+    return std::ranges::any_of(options(), [&](const Option& option) {
+      const std::string text = given.saved_text(option);
+      const bool is_given = given.typed_.contains(option.name) || !text.empty();
+      return is_given && (option.name == stored.name || supersedes(option.name, text, stored.name));
+    });
+  };
   for (const Option& option : options()) {
     const auto found = saved.find(std::string(option.name));
-    const bool given = typed_.contains(option.name) || !option.binding.text(deployment).empty();
-    if (option.saved_in != SavedIn::nothing && found != saved.end() && !given) set(option.name, found->second);
+    if (option.saved_in != SavedIn::nothing && found != saved.end() && !is_superseded(option))
+      set(option.name, found->second);
+  }
+  for (const auto& stored : saved_dimensions) {
+    const auto replaces_it = [&](const auto& dimension) { return supersedes(dimension.first, "", stored.first); };
+    if (std::ranges::none_of(given.deployment.dimensions, replaces_it)) deployment.dimensions.insert(stored);
   }
 }
 
@@ -45,13 +54,34 @@ bool Request::trains() const {
   });
 }
 
+Request Request::without(const std::function<bool(const Option&)>& is_left_out) const {
+  Request rest = *this;
+  for (const Option& option : options()) {
+    if (!is_left_out(option)) continue;
+    option.binding.clear(rest.deployment);
+    rest.typed_.erase(option.name);
+  }
+  return rest;
+}
+
+Request Request::without_training() const {
+  return without([](const Option& option) { return option.group == OptionGroup::training; });
+}
+
+Request Request::without_sizes() const {
+  Request rest = without([](const Option& option) { return option.saved_in == SavedIn::plan_and_profile; });
+  rest.deployment.dimensions.clear();
+  rest.deployment.training = trains();
+  return rest;
+}
+
 PlanOptions Request::plan_options() const {
   using D = Deployment;
   PlanOptions plan{.devices = use(&D::devices),
                    .presets = use(&D::presets),
                    .memory = use(&D::memory),
                    .reserve = use(&D::reserve),
-                   .usable_fraction = use(&D::usable_fraction),
+                   .usable_fraction = use(&D::usable_fraction).value_or(1),
                    .bandwidth = deployment.bandwidth,
                    .objective = use(&D::objective).value_or(Objective::memory),
                    .solver = use(&D::solver).value_or(Solver::optimal),
@@ -59,23 +89,32 @@ PlanOptions Request::plan_options() const {
                    .micro_batches = use(&D::micro_batches),
                    .split = use(&D::split),
                    .time_limit = deployment.time_limit};
-  if (!use(&D::training) && !trains()) return plan;
-  TrainingOptions& training = plan.training.emplace();
+  plan.training = training_options();
+  use(&D::schedule);
+  use(&D::chunks);
+  use(&D::recompute);
+  return plan;
+}
+
+std::optional<TrainingOptions> Request::training_options() const {
+  if (!use(&Deployment::training) && !trains()) return std::nullopt;
+  TrainingOptions training;
   training.optimizer = deployment.optimizer.value_or(training.optimizer);
   training.precision = deployment.precision.value_or(training.precision);
-  training.schedule = use(&D::schedule).value_or(deployment.chunks > 0 ? ScheduleKind::interleaved : training.schedule);
-  training.recompute = use(&D::recompute).value_or(training.recompute);
+  training.schedule =
+      deployment.schedule.value_or(deployment.chunks > 0 ? ScheduleKind::interleaved : training.schedule);
+  training.recompute = deployment.recompute.value_or(training.recompute);
   training.zero = deployment.zero;
   training.data_parallel = std::max(1, deployment.data_parallel);
   training.expert_parallel = deployment.expert_parallel;
-  if (use(&D::chunks) > 0) training.chunks = deployment.chunks;
+  if (deployment.chunks > 0) training.chunks = deployment.chunks;
   if (deployment.chunks > 0 && training.schedule != ScheduleKind::interleaved) {
     throw failure("chunks_need_interleaving");
   }
   if (training.zero > 0 && deployment.data_parallel == 0) {
     throw failure("zero_needs_replicas");
   }
-  return plan;
+  return training;
 }
 
 std::string Request::saved_text(const Option& option) const {

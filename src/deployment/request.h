@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <memory>
 #include <set>
@@ -23,8 +24,8 @@ class Request {
   /// Empty text leaves the option unset.
   void set(std::string_view name, std::string_view text);
 
-  /// Sets the options that were not given from those of a saved plan.
-  void fill_in(Settings saved);
+  /// Takes the options and dimensions of a saved plan, but none that sets the same quantity as a given one.
+  void fill_in(const Settings& saved, const Dimensions& saved_dimensions = {});
 
   template <typename Value>
   const Value& use(Value Deployment::* member) const {  // NOLINT(*-nodiscard): a call may only record the use.
@@ -33,9 +34,16 @@ class Request {
   }
 
   [[nodiscard]] bool trains() const;
+  [[nodiscard]] Request without_training() const;
+  /// Without the options that a saved profile fixes.
+  [[nodiscard]] Request without_sizes() const;
 
   /// What the solvers and the stage model are asked. It uses the options that act on every model.
   [[nodiscard]] PlanOptions plan_options() const;
+
+  [[nodiscard]] std::optional<TrainingOptions> training_options() const;
+
+  [[nodiscard]] auto made_at() const { return made_at_; }
 
   /// The options that a saved plan keeps.
   [[nodiscard]] Settings plan_settings() const;
@@ -52,8 +60,10 @@ class Request {
  private:
   [[nodiscard]] std::ptrdiff_t offset_of(const void* field) const;
   void mark_used(const void* field) const { used_->insert(offset_of(field)); }
+  [[nodiscard]] Request without(const std::function<bool(const Option&)>& is_left_out) const;
   [[nodiscard]] std::string saved_text(const Option& option) const;
 
+  std::chrono::steady_clock::time_point made_at_ = std::chrono::steady_clock::now();
   std::map<std::string_view, std::string> typed_;
   std::shared_ptr<std::set<std::ptrdiff_t>> used_ = std::make_shared<std::set<std::ptrdiff_t>>();
 };

@@ -11,17 +11,11 @@
 namespace pipefit {
 namespace {
 
-Bytes largest_device(const Plan& plan) {
-  Bytes largest = 0;
-  for (const PlannedDevice& planned : plan.devices) largest = std::max(largest, planned.device.memory.value_or(0));
-  return largest;
-}
-
 void name_oversized_layers(const StageModel& model, const Layering& layering, PlanResult& result) {
   std::vector<std::vector<OperationId>> sets(layering.layers.size());
   std::ranges::transform(layering.layers, sets.begin(), &Layer::operations);
   const std::vector<MemoryUse> alone = model.memory_of_each(sets);
-  const Bytes capacity = largest_device(result.plan);
+  const Bytes capacity = largest_memory(result.plan);
   const auto largest = std::ranges::max_element(alone, {}, &MemoryUse::fullest_tile);
   const auto others =
       std::ranges::count_if(alone, [&](const MemoryUse& use) { return use.fullest_tile > capacity; }) - 1;
@@ -37,7 +31,7 @@ void name_oversized_layers(const StageModel& model, const Layering& layering, Pl
 
 void find_devices_needed(Planner& planner, const Problem& problem, PlanOptions options, PlanResult& result) {
   const bool mixed = options.presets.size() > 1 || options.memory.size() > 1 || options.reserve.size() > 1;
-  const Bytes capacity = largest_device(result.plan);
+  const Bytes capacity = largest_memory(result.plan);
   options.presets.resize(std::min<std::size_t>(options.presets.size(), 1));
   options.memory = {capacity};
   options.reserve.clear();

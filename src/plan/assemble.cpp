@@ -115,7 +115,9 @@ Plan Planner::assemble(std::vector<Stage> stages) {
   }
   for (const PlannedDevice& device : plan.devices) {
     plan.fits = plan.fits && device.fits();
-    if (!device.device.host) plan.peak_memory = std::max(plan.peak_memory, device.used);
+    // A CPU has no limit, but it counts where memory is the objective: else all would go there.
+    const bool counts = !device.device.host || (plan.objective == Objective::memory && !model_.rules().as_released);
+    if (counts) plan.peak_memory = std::max(plan.peak_memory, device.used);
   }
   if (kind_ == ModelKind::workload) plan.granularity = Granularity::operation;
   plan.step_time = step.time;

@@ -51,7 +51,7 @@ std::vector<Moment> fullest_moments(const Schedule& schedule, int device) {
 
 bool stages_share_memory(const Problem& problem, const Schedule& schedule) {
   const ProblemRules rules = rules_of(problem);
-  return schedule.kind != ScheduleKind::inference && !rules.sums_stage_peaks && !rules.cost.allocator->is_by_tile();
+  return schedule.kind != ScheduleKind::inference && !rules.cost.as_released && !rules.cost.allocator->is_by_tile();
 }
 
 SimulatedStep simulate_plan(const Problem& problem, const Plan& plan) {

@@ -15,22 +15,15 @@ namespace pipefit {
 namespace {
 
 void fill_in(Request& request, const SavedPlan& saved) {
-  Deployment& deployment = request.deployment;
+  const Deployment& deployment = request.deployment;
   if (!deployment.split.empty() || deployment.solver || deployment.granularity) {
     throw failure("plan_gives_split");
   }
   try {
-    request.fill_in(saved.settings);
+    request.fill_in(saved.settings, saved.dimensions);
   } catch (const Error& error) {
     throw Error(fmt::format("{} has a bad option: {}", saved.path, error.what()), "make the plan again");
   }
-  deployment.dimensions.insert(saved.dimensions.begin(), saved.dimensions.end());
-}
-
-/// Lowers the model. A workload is planned for time unless the request says otherwise.
-Problem problem_for(SizedModel model, const Request& request, PlanOptions& options) {
-  if (model.traits.kind == ModelKind::workload && !request.deployment.objective) options.objective = Objective::time;
-  return lower(std::move(model), request, options);
 }
 
 /// A saved plan's dimensions mean nothing to another model, whose back end would refuse them first.
@@ -52,7 +45,7 @@ PlanResult maximize_for(const ParsedModel& model, const Request& request, PlanOp
   const ProblemSource sized = [&](const Dimensions& changes) {
     Request changed = request;
     for (const auto& [each, value] : changes) changed.deployment.dimensions[each] = value;
-    return problem_for(size_model(model, changed), changed, options);
+    return lower(size_model(model, changed), changed, options);
   };
   const Dimensions& given = request.deployment.dimensions;
   return plan_largest(sized, options, dimension,
@@ -67,7 +60,7 @@ PlanResult answer(const ParsedModel& model, Request& request, bool compare) {
   if (request.use(&Deployment::plan_file).empty()) {
     PlanOptions options = request.plan_options();
     if (maximizes) return maximize_for(model, request, options);
-    Problem problem = problem_for(size_model(model, request), request, options);
+    Problem problem = lower(size_model(model, request), request, options);
     return plan_with_advice(std::move(problem), options, compare);
   }
   if (maximizes) {
@@ -76,7 +69,7 @@ PlanResult answer(const ParsedModel& model, Request& request, bool compare) {
   const SavedPlan saved = read_saved_plan(request.deployment.plan_file);
   fill_in(request, saved);
   PlanOptions options = request.plan_options();
-  Problem problem = problem_for(size_for_saved_plan(model, request, saved), request, options);
+  Problem problem = lower(size_for_saved_plan(model, request, saved), request, options);
   return plan_as_saved(saved, std::move(problem), options, compare);
 }
 
@@ -103,10 +96,25 @@ Sweep evaluate_sweep(const ParsedModel& model, const Request& request) {
     throw failure("sweep_with_one_plan_option");
   }
   PlanOptions options = request.plan_options();
-  Sweep sweep{problem_for(size_model(model, request), request, options)};
+  Sweep sweep{lower(size_model(model, request), request, options)};
   sweep.plans = plan_each_count(sweep.problem, options, deployment.device_sweep);
   for (const Plan& plan : sweep.plans) use_search_options(request, plan);
   return sweep;
+}
+
+Problem lower_whole(const ParsedModel& model, const Request& request, bool needs_layers) {
+  SizedModel sized = size_model(model, request);
+  PlanOptions options{.training = request.training_options()};
+  if (!needs_layers && !options.training && request.deployment.backend.empty()) {
+    Problem problem{std::move(sized.profile)};
+    problem.rules = std::make_shared<const ProblemRules>(rules_for(std::move(sized.traits)));
+    return problem;
+  }
+  if (options.training) options.micro_batches = 1;
+  Problem problem = lower(std::move(sized), request, options);
+  if (!problem.framework.empty())
+    std::ranges::move(problem.coded_notes, std::back_inserter(problem.profile.coded_notes));
+  return problem;
 }
 
 Request with_saved_options(Request request) {

@@ -17,6 +17,9 @@ struct Sweep {
 
 Sweep evaluate_sweep(const ParsedModel& model, const Request& request);
 
+/// The whole model on one device as the request runs it, for the views of a profile.
+Problem lower_whole(const ParsedModel& model, const Request& request, bool needs_layers);
+
 /// The request with the options of its saved plan, where it gives none of its own.
 Request with_saved_options(Request request);
 

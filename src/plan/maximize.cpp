@@ -71,7 +71,7 @@ PlanResult plan_largest(const ProblemSource& source, const PlanOptions& given, c
                 names.empty() ? "its shapes are fixed: use a model with dynamic dimensions, or a checkpoint"
                               : "choose from " + list_some(names, names.size()));
   }
-  PlanOptions options = given;
+  PlanOptions options = given;  // Only now, as sizing may have set its defaults.
   options.devices = std::max(1, stated_devices(first.profile, given));
   if (make_pipeline(stage_model_of(first), options, options.devices).largest_capacity() == kNoLimit) {
     throw failure("maximize_needs_memory");

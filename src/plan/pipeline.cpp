@@ -1,8 +1,10 @@
 #include "plan/pipeline.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/failure.h"
+#include "cost/devices.h"
 
 namespace pipefit {
 namespace {
@@ -115,6 +117,9 @@ Pipeline make_pipeline(const StageModel& model, const PlanOptions& options, int 
   if (!model.uses_roofline() && !options.presets.empty() && profile.target.tiles == 1) {
     note_once(pipeline, {"times_are_the_profiles"});
   }
+  const std::array largest = {std::ranges::max(pipeline.devices, {}, &Device::memory)};
+  for (const Device& device : pipeline.devices)
+    pipeline.weights.push_back(fullness_weight(model.rules(), device, largest));
   for (int stage = 0; stage < pipeline.stages(); ++stage)
     pipeline.in_flight.push_back(in_flight(pipeline.schedule, stage));
   return pipeline;

@@ -15,7 +15,8 @@ inline constexpr Bytes kNoLimit = Bytes{1} << 62;
 struct Pipeline {
   std::vector<Device> devices;  ///< With the memory that a plan may use.
   Schedule schedule;
-  std::vector<int> in_flight;  ///< By stage.
+  std::vector<int> in_flight;   ///< By stage.
+  std::vector<double> weights;  ///< By device: its fullness_weight.
   Objective objective = Objective::memory;
   Recompute recompute = Recompute::none;
   std::vector<Note> notes;
@@ -23,6 +24,7 @@ struct Pipeline {
   [[nodiscard]] int stages() const { return schedule.stages(); }
   [[nodiscard]] const Device& device_of(int stage) const { return devices[stage % devices.size()]; }
   [[nodiscard]] Bytes capacity_of(int stage) const { return device_of(stage).memory.value_or(kNoLimit); }
+  [[nodiscard]] double weight_of(int stage) const { return weights[stage % devices.size()]; }
   [[nodiscard]] Bytes largest_capacity() const;
   [[nodiscard]] Bytes smallest_capacity() const;
 };

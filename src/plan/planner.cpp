@@ -1,10 +1,13 @@
 #include "plan/planner.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <utility>
 
 #include "core/failure.h"
 #include "core/task.h"
+#include "cost/devices.h"
 #include "pipefit/solve/graph_split.h"
 #include "plan/device_peaks.h"
 #include "plan/splits.h"
@@ -21,6 +24,21 @@ const Problem& with_layers(const Problem& problem) {
 
 }  // namespace
 
+Bytes largest_memory(const Plan& plan) {
+  Bytes largest = 0;
+  for (const PlannedDevice& planned : plan.devices) largest = std::max(largest, planned.device.memory.value_or(0));
+  return largest;
+}
+
+double objective_value(const CostRules& rules, const Plan& plan) {
+  if (plan.objective == Objective::time) return plan.slowest_time;
+  const std::array largest = {Device{.memory = largest_memory(plan)}};
+  double fullest = 0;
+  for (const auto& [device, used, time] : plan.devices)
+    fullest = std::max(fullest, static_cast<double>(used) * fullness_weight(rules, device, largest));
+  return fullest;
+}
+
 Planner::Planner(const Problem& problem)
     : problem_(with_layers(problem)),
       kind_(rules_of(problem).model.kind),
@@ -31,6 +49,32 @@ Planner::Planner(const Problem& problem)
 void Planner::set_up(const PlanOptions& options, int devices) {
   pipeline_ = make_pipeline(model_, options, devices);
   coster_.use(pipeline_);
+}
+
+double Planner::seconds_for_search(double limit) const {
+  const auto asked_at = rules_of(problem_).asked_at;
+  if (limit <= 0 || !asked_at) return limit;
+  const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - *asked_at;
+  return std::max(1e-6, (limit - spent.count()) * time_share_);
+}
+
+bool Planner::is_better(const Plan& one, const Plan& other) const {
+  return one.fits != other.fits ? one.fits
+                                : objective_value(model_.rules(), one) < objective_value(model_.rules(), other);
+}
+
+/// A search with no proof may have missed a split that is shown beside its own.
+Plan Planner::no_worse_than_usual(Plan plan, const PlanOptions& options) {
+  if (plan.optimal || plan.stages.size() == 1) return plan;
+  const auto consider = [&](Plan other) {
+    if (other.devices.size() != plan.devices.size() || !other.fits || !is_better(other, plan)) return;
+    other.lower_bound = plan.lower_bound;
+    plan = std::move(other);
+  };
+  if (const auto own = framework_split(problem_, may_start_, pipeline_.stages())) consider(assemble(*own));
+  consider(assemble(even_split(problem_.layering, may_start_, pipeline_.stages())));
+  if (pipeline_.schedule.chunks == 1) consider(greedy(options, pipeline_.schedule.devices));
+  return plan;
 }
 
 int Planner::most_devices(const PlanOptions& options) const {
@@ -62,7 +106,7 @@ Plan Planner::plan(const PlanOptions& options) {
     }
   }
   Plan plan = solve(options, devices);
-  if (find_count && plan.fits && plan.devices.front().device.memory) {
+  if (find_count && chunks_of(options) == 1 && plan.fits && plan.devices.front().device.memory) {
     plan.coded_notes.push_back({"fewest_devices", {devices}});
   }
   return plan;
@@ -82,7 +126,8 @@ Plan Planner::solve(const PlanOptions& options, int devices) {
   }
   if (placement || options.granularity == Granularity::operation) return solve_operations(options, devices);
   set_up(options, devices);
-  return pipeline_.schedule.chunks > 1 ? solve_with_chunks(options.time_limit) : solve_layers();
+  return no_worse_than_usual(pipeline_.schedule.chunks > 1 ? solve_with_chunks(options.time_limit) : solve_layers(),
+                             options);
 }
 
 Plan Planner::solve_layers() {
@@ -112,11 +157,12 @@ std::optional<Split> Planner::solve_chain_by(const std::function<double(int, Loa
 
 std::optional<Split> Planner::best_that_fits(const Plan& seed) {
   const bool by_time = pipeline_.objective == Objective::time;
-  coster_.prepare(seed.fits && !by_time ? seed.peak_memory : pipeline_.largest_capacity(),
+  const double seed_value = objective_value(model_.rules(), seed);
+  coster_.prepare(seed.fits && !by_time ? static_cast<Bytes>(std::ceil(seed_value)) : pipeline_.largest_capacity(),
                   seed.fits && by_time ? seed.slowest_time : kNotAllowed);
-  const double to_beat = seed.fits ? seed.bottleneck() * (1 + 1e-9) : kNotAllowed;
+  const double to_beat = seed.fits ? seed_value * (1 + 1e-9) : kNotAllowed;
   const auto value = [&](int stage, Load load) {
-    const double cost = by_time ? load.time : load.memory;
+    const double cost = by_time ? load.time : load.memory * pipeline_.weight_of(stage);
     return cost > to_beat || load.memory > static_cast<double>(pipeline_.capacity_of(stage)) ? kNotAllowed : cost;
   };
   return solve_chain_by(value, by_time ? 1e-12 : 0);
@@ -133,7 +179,7 @@ Split Planner::least_overflow(const Plan& seed) {
 
 Plan Planner::solve_with_chunks(double time_limit) {
   const DevicePeaks peaks(problem_, pipeline_.schedule);
-  const auto search = [&](Recompute recompute) {
+  const auto search = [&](Recompute recompute, int searches = 1) {
     const Recompute asked = std::exchange(pipeline_.recompute, recompute);
     InterleavedProblem problem{
         .layers = may_start_.size(),
@@ -143,17 +189,22 @@ Plan Planner::solve_with_chunks(double time_limit) {
         .bound = [&](int stage, std::size_t begin, std::size_t end) { return coster_.bound(stage, begin, end); },
         .load = [&](int stage, std::size_t begin, std::size_t end) { return coster_.load(stage, begin, end); },
         .start = spread_evenly(may_start_, pipeline_.stages()),
-        .time_limit = time_limit,
-        .together = [&](std::size_t device, std::span<const Load> stages) { return peaks.together(device, stages); },
-        .share = [&](int stage, const Load& load) { return peaks.share(stage, load); }};
-    for (const Device& device : pipeline_.devices) {
-      problem.capacities.push_back(device.memory ? static_cast<double>(*device.memory) : kNotAllowed);
+        .time_limit = seconds_for_search(time_limit) / searches,
+        .together =
+            [&](std::size_t device, std::span<const Load> stages) {
+              return peaks.together(device, stages) * pipeline_.weights[device];
+            },
+        .share = [&](int stage, const Load& load) { return peaks.share(stage, load) * pipeline_.weight_of(stage); }};
+    for (int device = 0; device < pipeline_.schedule.devices; ++device) {
+      const std::optional<Bytes> memory = pipeline_.devices[device].memory;
+      problem.capacities.push_back(memory ? static_cast<double>(*memory) * pipeline_.weights[device] : kNotAllowed);
     }
     const Plan seed = assemble(problem.start);
     const Bytes largest = pipeline_.largest_capacity();
     const bool by_time = pipeline_.objective == Objective::time;
     if (seed.fits) {
-      coster_.prepare(by_time ? largest : seed.peak_memory, by_time ? seed.slowest_time : kNotAllowed);
+      coster_.prepare(by_time ? largest : static_cast<Bytes>(std::ceil(objective_value(model_.rules(), seed))),
+                      by_time ? seed.slowest_time : kNotAllowed);
     } else {
       coster_.prepare(seed.peak_memory + largest - pipeline_.smallest_capacity());
     }
@@ -167,10 +218,10 @@ Plan Planner::solve_with_chunks(double time_limit) {
   if (pipeline_.recompute != Recompute::automatic) return search(pipeline_.recompute);
 
   // Chunks share a device's memory, so the split and the layers are chosen in turn, not together.
-  Plan plan = search(Recompute::none);
+  Plan plan = search(Recompute::none, 2);
   if (pipeline_.largest_capacity() == kNoLimit) return plan;
   Plan other = search(Recompute::all);
-  if (other.fits != plan.fits ? other.fits : other.slowest_time < plan.slowest_time) plan = std::move(other);
+  if (is_better(other, plan)) plan = std::move(other);
   plan.optimal = false;
   return plan;
 }
@@ -187,7 +238,7 @@ Plan Planner::solve_operations(const PlanOptions& options, int devices) {
                             .in_flight = pipeline_.in_flight,
                             .host_devices = problem_.profile.target.host_devices,
                             .use_every_device = !placement,
-                            .time_limit = options.time_limit};
+                            .time_limit = seconds_for_search(options.time_limit)};
   if (!placement && devices <= std::ranges::count(may_start_, true)) {
     for (Stage& stage : solve_layers().stages) request.incumbent.push_back(std::move(stage.operations));
   }
@@ -250,7 +301,11 @@ std::optional<int> Planner::fewest_devices(const PlanOptions& options) {
     set_up(options, devices);
     coster_.prepare(capacity);
     // With chunks, every stage fitting alone is necessary and much cheaper to test.
-    if (solve_chain_by(fits, 0) && (chunks == 1 || solve_with_chunks(options.time_limit).fits)) return devices;
+    if (!solve_chain_by(fits, 0)) continue;
+    const double share = std::exchange(time_share_, std::min(time_share_, 0.25));
+    const bool found = chunks == 1 || solve_with_chunks(options.time_limit).fits;
+    time_share_ = share;
+    if (found) return devices;
   }
   return std::nullopt;
 }

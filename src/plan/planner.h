@@ -9,6 +9,12 @@
 
 namespace pipefit {
 
+/// Of any of its devices; 0 if they have no limit.
+Bytes largest_memory(const Plan& plan);
+
+/// What the plan's objective makes least: the slowest stage's time, or the fullest device's weighted bytes.
+double objective_value(const CostRules& rules, const Plan& plan);
+
 /// Plans one problem under any options, keeping what it has costed from one question to the next.
 class Planner {
  public:
@@ -22,6 +28,9 @@ class Planner {
   std::vector<Stage> cost(const PlanOptions& options, int stages, const std::vector<StageQuery>& queries);
   Plan greedy(const PlanOptions& options, int devices);
 
+  /// Each search from now on may take this share of what is left of a time limit.
+  void set_time_share(double share) { time_share_ = share; }
+
   /// The fewest like devices that some split fits on.
   std::optional<int> fewest_devices(const PlanOptions& options);
 
@@ -32,6 +41,9 @@ class Planner {
  private:
   void set_up(const PlanOptions& options, int devices);
   Plan solve(const PlanOptions& options, int devices);
+  [[nodiscard]] double seconds_for_search(double limit) const;
+  [[nodiscard]] bool is_better(const Plan& one, const Plan& other) const;
+  Plan no_worse_than_usual(Plan plan, const PlanOptions& options);
   Plan solve_layers();
   Plan solve_with_chunks(double time_limit);
   Plan solve_operations(const PlanOptions& options, int devices);
@@ -44,6 +56,7 @@ class Planner {
 
   const Problem& problem_;
   ModelKind kind_;
+  double time_share_ = 0.25;
   StageModel model_;
   std::vector<bool> may_start_;
   RangeCoster coster_;

@@ -1,6 +1,7 @@
 #include "plan/range_coster.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "cost/memory/allocator.h"
@@ -69,10 +70,11 @@ RangeCoster::Speeds RangeCoster::measure(const Device& device) {
 }
 
 void RangeCoster::find_best_rates(Speeds& speeds) const {
+  if (saved_before_.empty()) return;
   speeds.best_rate.assign(layering_.layers.size(), {});
   for (std::size_t begin = 0; begin < speeds.best_rate.size(); ++begin) {
     double best = kNotAllowed;
-    for (std::size_t layer = begin; layer < reach(begin); ++layer) {
+    for (std::size_t layer = begin; layer < table_->reach(begin); ++layer) {
       const Bytes saved = saved_before_[layer + 1] - saved_before_[layer];
       if (saved > 0) best = std::min(best, speeds.forward[layer] / static_cast<double>(saved));
       speeds.best_rate[begin].push_back(best == kNotAllowed ? 0 : best);
@@ -81,16 +83,25 @@ void RangeCoster::find_best_rates(Speeds& speeds) const {
 }
 
 void RangeCoster::prepare(Bytes memory_limit, double time_limit) {
-  if (table_ && memory_limit <= memory_limit_ && time_limit <= time_limit_) return;
-  memory_limit_ = memory_limit;
-  time_limit_ = time_limit;
-  table_.emplace(model_, layering_, [&](std::size_t begin, std::size_t end, Bytes floor) {
+  const auto is_within = [&](std::size_t begin, std::size_t end, Bytes floor) {
     return floor <= memory_limit && std::ranges::any_of(speeds_, [&](const Speeds& speeds) {
              return speeds.before[end] - speeds.before[begin] <= time_limit * (1 + 1e-9);
            });
-  });
-  if (saved_before_.empty()) return;
-  for (Speeds& speeds : speeds_) find_best_rates(speeds);
+  };
+  if (!table_ || memory_limit > memory_limit_ || time_limit > time_limit_) {
+    memory_limit_ = memory_limit;
+    time_limit_ = time_limit;
+    table_.emplace(model_, layering_, is_within);
+    for (Speeds& speeds : speeds_) find_best_rates(speeds);
+  }
+  // The table may be left from a question with wider limits, which must not slow this one.
+  reach_.resize(layering_.layers.size());
+  for (std::size_t begin = 0; begin < reach_.size(); ++begin) {
+    const auto ends = std::views::iota(begin + 1, table_->reach(begin) + 1);
+    const auto beyond = std::ranges::partition_point(
+        ends, [&](std::size_t end) { return is_within(begin, end, table_->at(begin, end).resident); });
+    reach_[begin] = begin + static_cast<std::size_t>(beyond - ends.begin());
+  }
 }
 
 Load RangeCoster::bound(int stage, std::size_t begin, std::size_t end) const {

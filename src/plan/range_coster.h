@@ -25,7 +25,7 @@ class RangeCoster {
   /// Makes bound() available for each run that could be within both limits on some device.
   void prepare(Bytes memory_limit, double time_limit = kNotAllowed);
 
-  [[nodiscard]] std::size_t reach(std::size_t begin) const { return table_->reach(begin); }
+  [[nodiscard]] std::size_t reach(std::size_t begin) const { return reach_[begin]; }
 
   /// Never above load(), and infinite where no cut is allowed. `end` must be within reach.
   [[nodiscard]] Load bound(int stage, std::size_t begin, std::size_t end) const;
@@ -64,6 +64,7 @@ class RangeCoster {
   std::vector<std::size_t> speeds_of_stage_;
   std::vector<Bytes> saved_before_;
   std::optional<RangeTable> table_;
+  std::vector<std::size_t> reach_;
   bool table_is_exact_ = false;
   Bytes memory_limit_ = 0;
   double time_limit_ = 0;

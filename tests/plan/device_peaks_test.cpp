@@ -83,6 +83,33 @@ TEST_CASE("interleaved plans are optimal for the peak of each device's stages to
   CHECK(below_the_sum > 60);
 }
 
+TEST_CASE("among unequal devices, the plan has the smallest largest share in use") {
+  std::mt19937 random(4);
+  for (int round = 0; round < 150; ++round) {
+    const int layers = pick(random, 4, 8);
+    PlanOptions options{.devices = pick(random, 2, 4)};
+    if (round % 3 == 0) options = {.devices = 2, .training = TrainingOptions{.schedule = ScheduleKind::interleaved}};
+    const Problem problem = lowered(random_problem(random, layers, options.training));
+    Planner planner(problem);
+    const Bytes even = planner.plan(options).peak_memory;
+    for (int device = 0; device < options.devices; ++device) options.memory.push_back(even * pick(random, 10, 50) / 10);
+    const auto share = [](const Plan& plan) {
+      double most = 0;
+      for (const auto& [device, used, time] : plan.devices)
+        most = std::max(most, static_cast<double>(used) / static_cast<double>(*device.memory));
+      return most;
+    };
+    double best = kNotAllowed;
+    for_each_split(layers, options.devices * chunks_of(options),
+                   [&](const Split& split) { best = std::min(best, share(planner.cost(options, split))); });
+    CAPTURE(round);
+    CHECK(share(planner.plan(options)) == doctest::Approx(best));
+    if (options.training) continue;
+    options.granularity = Granularity::operation;
+    CHECK(share(planner.plan(options)) <= best * (1 + 1e-9));
+  }
+}
+
 TEST_CASE("chunks recompute only what their device has no room for") {
   std::mt19937 random(3);
   for (int round = 0; round < 60; ++round) {

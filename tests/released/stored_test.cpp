@@ -14,7 +14,7 @@ namespace {
 
 nlohmann::json read_json(const std::filesystem::path& path) { return nlohmann::json::parse(MappedFile(path).bytes()); }
 
-/// Later releases may add fields to an object, but not elements to a list.
+/// Later releases may add fields to an object, and comparisons after the released ones.
 void check_released_fields(const nlohmann::json& released, const nlohmann::json& now, const std::string& place) {
   INFO(place);
   if (released.is_object()) {
@@ -23,7 +23,7 @@ void check_released_fields(const nlohmann::json& released, const nlohmann::json&
       check_released_fields(value, now[key], fmt::format("{}.{}", place, key));
     }
   } else if (released.is_array()) {
-    REQUIRE(now.size() == released.size());
+    REQUIRE((place.ends_with(".alternatives") ? now.size() >= released.size() : now.size() == released.size()));
     for (std::size_t index = 0; index < released.size(); ++index) {
       check_released_fields(released[index], now[index], fmt::format("{}[{}]", place, index));
     }

@@ -7,6 +7,8 @@
 namespace pipefit::backend {
 namespace {
 
+constexpr double kJaxMemoryFraction = 0.75;  // The default of XLA_PYTHON_CLIENT_MEM_FRACTION.
+
 SizedModel size_module(const ParsedModel& model, const Request& request) {
   SizedModel sized = read_compiled(model, request, "an XLA program", request.use(&Deployment::module));
   if (request.trains() && !has_backward_pass(sized.profile)) {
@@ -26,7 +28,9 @@ Backend xla() {
           .runs = "xla",
           .size = size_module,
           .add_training = train_module,
-          .cost_rules = [](const ModelTraits& traits) { return CostRules{&heap_allocator(traits.breadth_first)}; }};
+          .cost_rules = [](const ModelTraits& traits) {
+            return CostRules{.allocator = &heap_allocator(traits.breadth_first), .pool_share = kJaxMemoryFraction};
+          }};
 }
 
 }  // namespace pipefit::backend

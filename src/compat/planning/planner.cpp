@@ -51,7 +51,8 @@ Problem make_problem(Profile profile, const PlanOptions& options, const LayerOpt
   Request request;
   request.deployment.layer_regex = layer_options.regex;
   ModelTraits traits = stored_traits(profile);
-  Problem problem = lower({std::move(profile), std::move(traits)}, request, options);
+  PlanOptions with_defaults = options;
+  Problem problem = lower({std::move(profile), std::move(traits)}, request, with_defaults);
   word_all_notes(problem);
   problem.rules.reset();  // They follow the profile, which the caller may change.
   return problem;

@@ -6,6 +6,7 @@
 #include "output/profile/views.h"
 #include "pipefit/output/profile_views.h"
 #include "pipefit/stage/heap_memory.h"
+#include "plan/pipeline.h"
 #include "profile/heap/layout.h"
 #include "profile/live_ranges.h"
 
@@ -30,7 +31,7 @@ MemoryUse heap_stage_memory(const Profile& profile, const DataFlow& flow, std::s
   return compiled_alone(profile, flow, operations, stored_traits(profile).breadth_first);
 }
 
-StageModel::StageModel(const Profile& profile) : StageModel(profile, rules_for(stored_traits(profile)).cost) {}
+StageModel::StageModel(const Profile& profile) : StageModel(profile, released_rules(profile).cost) {}
 
 Layering find_layers(const Profile& profile, const LayerOptions& options) {
   Layering layering = find_layers(profile, stored_traits(profile), options);
@@ -49,11 +50,13 @@ std::string render_summary(const Profile& profile, const Style& style, std::size
 }
 
 std::string render_operations(const Profile& profile, const Layering& layering, const Style& style) {
-  return render_operations(StageModel(profile), layering, style);
+  const StageModel model(profile);
+  return render_operations(model, layering, make_pipeline(model, {}, 1).devices.front(), style);
 }
 
 std::string render_layers(const Profile& profile, const Layering& layering, const Style& style) {
-  return render_layers(StageModel(profile), layering, style);
+  const StageModel model(profile);
+  return render_layers(model, layering, make_pipeline(model, {}, 1).devices.front(), style);
 }
 
 Footprint footprint_of(const Profile& profile, const Layering& layering) {

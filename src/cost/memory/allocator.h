@@ -64,6 +64,10 @@ struct CostRules {
   bool additive = false;
   /// Nothing is counted for a real runtime: its workspaces, its allocator or its context.
   bool counts_tensors_only = false;
+  /// The share of a GPU that the runtime takes as a pool when it starts, and never exceeds; 0 if it has no pool.
+  double pool_share = 0;
+  /// The released functions weigh unequal devices by their bytes, and add up the peaks of a device's stages.
+  bool as_released = false;
 };
 
 /// Adds bytes to a one-tile stage.

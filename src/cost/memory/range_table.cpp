@@ -36,7 +36,7 @@ class RowWorker {
       RangeCost cost{stage_.memory(), stage_.stash(), stage_.traffic().measured_time, stage_.traffic().untimed};
       floor = cost.resident = stage_.resident();
       if (own_bound_) {
-        floor = cost.memory = own_bound_->add(layering_->layers[LayerId(last)].operations);
+        floor = cost.resident = cost.memory = own_bound_->add(layering_->layers[LayerId(last)].operations);
         cost.stash = 0;
       }
       if (worthwhile(begin, last + 1, floor)) costs.push_back(cost);

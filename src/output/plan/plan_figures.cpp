@@ -4,6 +4,7 @@
 #include <array>
 
 #include "output/profile_text.h"
+#include "plan/splits.h"
 
 namespace pipefit {
 
@@ -26,6 +27,14 @@ const PlannedDevice& tightest_device(const Plan& plan) {
   });
 }
 
+bool weighs_shares(const Problem& problem, const Plan& plan) {
+  const auto is_smaller = [largest = largest_memory(plan)](const PlannedDevice& planned) {
+    return planned.device.memory.value_or(largest) < largest;
+  };
+  return plan.objective == Objective::memory && !rules_of(problem).cost.as_released &&
+         std::ranges::any_of(plan.devices, is_smaller);
+}
+
 std::vector<int> blocks_by_stage(const Layering& layering, const Plan& plan) {
   std::vector<int> blocks;
   std::size_t next = 0;
@@ -34,6 +43,26 @@ std::vector<int> blocks_by_stage(const Layering& layering, const Plan& plan) {
     for (; next <= stage.last_layer.index(); ++next) blocks.back() += layering.layers[LayerId(next)].block ? 1 : 0;
   }
   return blocks;
+}
+
+std::vector<int> split_counts(const Layering& layering, const Plan& plan, bool by_layer) {
+  if (!by_layer) return blocks_by_stage(layering, plan);
+  std::vector<int> counts;
+  counts.reserve(plan.stages.size());
+  for (const Stage& stage : plan.stages)
+    counts.push_back(static_cast<int>(stage.last_layer.index() - stage.first_layer.index()) + 1);
+  return counts;
+}
+
+bool needs_layer_counts(const Layering& layering, const Plan& plan) {
+  if (plan.granularity == Granularity::operation) return false;
+  try {
+    const Split given = split_from_counts(layering, blocks_by_stage(layering, plan));
+    return !std::ranges::equal(given, plan.stages, {}, {},
+                               [](const Stage& stage) -> std::size_t { return stage.first_layer.index(); });
+  } catch (const Error&) {
+    return true;
+  }
 }
 
 double throughput_of(const Plan& plan, const Profile& profile) {

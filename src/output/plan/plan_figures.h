@@ -4,8 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "backend/lower.h"
-#include "pipefit/solve/planner.h"
+#include "plan/planner.h"
 
 // What the table and the JSON of a plan both say.
 
@@ -22,8 +21,17 @@ std::string plan_title(const Problem& problem);
 /// The device that is nearest to its limit, or furthest past it.
 const PlannedDevice& tightest_device(const Plan& plan);
 
+/// Whether the objective is memory on unequal devices, so that it compares shares and not bytes.
+bool weighs_shares(const Problem& problem, const Plan& plan);
+
 /// The repeated blocks that start in each stage.
 std::vector<int> blocks_by_stage(const Layering& layering, const Plan& plan);
+
+/// Counts that --split turns back into this plan: of blocks, or of layers if `by_layer`.
+std::vector<int> split_counts(const Layering& layering, const Plan& plan, bool by_layer);
+
+/// Whether counts of blocks would give another split: they do not say where the layers between blocks go.
+bool needs_layer_counts(const Layering& layering, const Plan& plan);
 
 /// Micro-batches a second over a whole step, bubble included; 0 if there are no times.
 double throughput_of(const Plan& plan, const Profile& profile);

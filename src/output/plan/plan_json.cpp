@@ -1,5 +1,6 @@
 #include "output/plan/plan_json.h"
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <utility>
@@ -16,8 +17,18 @@ Json or_null(const std::optional<Value>& value) {
 }
 
 /// Bytes are whole numbers.
-Json objective_value(const Plan& plan, double value) {
+Json objective_json(const Plan& plan, double value) {
   return plan.objective == Objective::memory ? Json(std::llround(std::ceil(value))) : Json(value);
+}
+
+/// Only for a runtime whose allocator is modelled. Its pool is all that it takes from the device.
+void add_footprint(Json& entry, const ProblemRules& rules, const Plan& plan, int device, Bytes allocated) {
+  if (rules.cost.pool_share == 0) return;
+  Bytes reserved = plan.devices[device].used;
+  if (const std::optional<Bytes> usable = plan.devices[device].device.memory; usable && rules.pool_share > 0) {
+    reserved = std::max(reserved, *usable);
+  }
+  entry["footprint"] = {{"allocated", allocated}, {"reserved", reserved}, {"device", reserved}};
 }
 
 void add_operations(Json& entry, const Profile& profile, const Stage& stage) {
@@ -76,9 +87,11 @@ void add_plan(Json& document, const Problem& problem, const Plan& plan) {
   document["fits"] = plan.fits;
   document["optimal"] = plan.optimal;
   document["objective"] = name_of(plan.objective);
-  document["bottleneck"] = objective_value(plan, plan.bottleneck());
+  document["bottleneck"] = objective_json(plan, plan.bottleneck());
   const std::optional<double> bound = plan.optimal ? plan.bottleneck() : plan.lower_bound;
-  document["lower_bound"] = bound ? objective_value(plan, *bound) : Json();
+  // A bound on shares is in bytes of the largest device, which says nothing of the peak.
+  document["lower_bound"] =
+      bound && (plan.optimal || !weighs_shares(problem, plan)) ? objective_json(plan, *bound) : Json();
   document["peak"] = plan.peak_memory;
   document["slowest_time"] = plan.slowest_time;
   document["schedule"] = name_of(plan.schedule.kind);
@@ -88,6 +101,14 @@ void add_plan(Json& document, const Problem& problem, const Plan& plan) {
   document["throughput"] = throughput_of(plan, problem.profile);
   document["stages"] = stages_json(problem, plan);
   document["devices"] = devices_json(plan);
+  if (plan.granularity == Granularity::layer)
+    document["split"] = split_counts(problem.layering, plan, needs_layer_counts(problem.layering, plan));
+  const ProblemRules rules = rules_of(problem);
+  for (std::size_t index = 0; index < plan.stages.size(); ++index) {
+    const Stage& stage = plan.stages[index];
+    add_footprint(document["stages"][index], rules, plan, stage.device, stage.memory.fullest_tile);
+    add_footprint(document["devices"][stage.device], rules, plan, stage.device, plan.devices[stage.device].used);
+  }
 }
 
 void add_model(Json& document, const Problem& problem, const Plan& plan) {
@@ -107,11 +128,12 @@ Json alternatives_json(const PlanResult& result) {
     for (const Stage& stage : plan.stages) starts.push_back(result.problem.layering.layers[stage.first_layer].name);
     alternatives.push_back({{"name", name},
                             {"fits", plan.fits},
-                            {"bottleneck", objective_value(plan, plan.bottleneck())},
+                            {"bottleneck", objective_json(plan, plan.bottleneck())},
                             {"peak", plan.peak_memory},
                             {"slowest_time", plan.slowest_time},
                             {"blocks", blocks_by_stage(result.problem.layering, plan)},
-                            {"first_layers", std::move(starts)}});
+                            {"first_layers", std::move(starts)},
+                            {"step_time", plan.step_time}});
   }
   return alternatives;
 }
@@ -137,7 +159,8 @@ Json plan_json(const PlanResult& result) {
   document["advice"] = advice_of(result);
   document["devices_needed"] = or_null(result.devices_needed);
   document["memory_needed"] = or_null(result.memory_needed);
-  if (const std::string& framework = result.problem.framework; !framework.empty()) {
+  if (const std::string& framework = result.problem.framework;
+      std::ranges::count(emitters(), framework, &Emitter::name) > 0) {
     document["emit"] = {{"framework", framework},
                         {"text", emit_plan(find_emitter(framework), result.problem, result.plan)}};
   }

@@ -94,24 +94,31 @@ Table stage_table(const Problem& problem, const Plan& plan) {
   return table;
 }
 
-/// As --split takes it: blocks in each stage, or layers if the model has no blocks.
-std::string split_text(const Problem& problem, const Plan& plan) {
+/// As --split takes it.
+std::string split_text(const Problem& problem, const Plan& plan, bool by_layer, const Style& style = {}) {
   if (plan.granularity == Granularity::operation) return "by operation";
-  std::vector<int> counts = blocks_by_stage(problem.layering, plan);
-  if (std::ranges::max(counts) == 0) {
-    std::ranges::transform(plan.stages, counts.begin(), [](const Stage& stage) {
-      return static_cast<int>(stage.last_layer.index() - stage.first_layer.index()) + 1;
-    });
-  }
-  const bool cut_short = counts.size() > kMostListedStages;
-  counts.resize(std::min(counts.size(), kMostListedStages));
+  std::vector<int> counts = split_counts(problem.layering, plan, by_layer);
+  const bool cut_short = counts.size() > kMostListedStages && style.format == Format::table;
+  if (cut_short) counts.resize(kMostListedStages);
   return fmt::format("{}{}", fmt::join(counts, ","), cut_short ? ",..." : "");
+}
+
+std::string split_title(const Problem& problem, bool by_layer) {
+  return by_layer && std::ranges::any_of(problem.layering.layers, &Layer::block) ? "split (layers)" : "split";
 }
 
 Table comparison_table(const PlanResult& result) {
   const Problem& problem = result.problem;
+  std::vector<std::pair<std::string, const Plan*>> rows = {{"this plan", &result.plan}};
+  for (const auto& [name, plan] : result.alternatives) {
+    if (plan.devices.size() < result.plan.devices.size()) continue;
+    rows.emplace_back(name == "default" ? problem.framework + " default" : (name == "layers" ? "whole layers" : name),
+                      &plan);
+  }
+  const bool by_layer =
+      std::ranges::any_of(rows, [&](const auto& row) { return needs_layer_counts(problem.layering, *row.second); });
   Table table{.columns = {{"", "compared"},
-                          {"", "split"},
+                          {"", split_title(problem, by_layer)},
                           {"", "fullest"},
                           {"", " "},
                           {"", titled_if(has_times(result.plan), "slowest")},
@@ -120,20 +127,19 @@ Table comparison_table(const PlanResult& result) {
   const auto change = [](double value, double base) {
     return base > 0 && value != base ? Cell(fmt::format("{:+.1f}%", 100 * ((value / base) - 1))) : Cell();
   };
+  const bool by_share = weighs_shares(problem, result.plan);
+  const auto fullness = [&](const Plan& plan) {
+    const PlannedDevice& tightest = tightest_device(plan);
+    return by_share ? share_of(tightest.used, tightest.device.memory.value_or(0))
+                    : static_cast<double>(plan.peak_memory);
+  };
   const auto add = [&](const std::string& name, const Plan& plan) {
-    table.rows.push_back({name, split_text(problem, plan), cell::Size{plan.peak_memory},
-                          change(static_cast<double>(plan.peak_memory), static_cast<double>(result.plan.peak_memory)),
-                          time_cell(plan.slowest_time, problem.profile),
+    table.rows.push_back({name, split_text(problem, plan, by_layer),
+                          by_share ? Cell(cell::Share{fullness(plan)}) : Cell(cell::Size{plan.peak_memory}),
+                          change(fullness(plan), fullness(result.plan)), time_cell(plan.slowest_time, problem.profile),
                           change(plan.slowest_time, result.plan.slowest_time), std::string(plan.fits ? "yes" : "no")});
   };
-  add("this plan", result.plan);
-  for (const auto& [name, plan] : result.alternatives) {
-    if (plan.devices.size() < result.plan.devices.size()) {
-      add(fmt::format("{}, on {}", name, count_of(std::ssize(plan.devices), "device")), plan);
-    } else {
-      add(name == "default" ? problem.framework + " default" : (name == "layers" ? "whole layers" : name), plan);
-    }
-  }
+  for (const auto& [name, plan] : rows) add(name, *plan);
   return table;
 }
 
@@ -161,7 +167,7 @@ std::string render_plan(const PlanResult& result, const Style& style) {
   text += '\n' + stages + '\n';
   if (!result.alternatives.empty()) text += render(comparison_table(result), style) + '\n';
   text += line_of(proof_text(problem, plan), Tone::plain, style) + line_of(training_text(result), Tone::plain, style) +
-          line_of(speed_text(problem, plan), Tone::plain, style);
+          line_of(speed_text(problem, plan), Tone::plain, style) + line_of(fastest_text(result), Tone::caution, style);
   return text + line_of(origins_text(problem, plan), Tone::faint, style) + notes;
 }
 
@@ -170,8 +176,10 @@ std::string render_sweep(const Problem& problem, std::span<const Plan> plans, co
   const Plan& first = plans.front();
   const bool limited = tightest_device(plans.back()).device.memory.has_value();
   const bool timed = has_times(first);
+  const bool by_layer =
+      std::ranges::any_of(plans, [&](const Plan& plan) { return needs_layer_counts(problem.layering, plan); });
   Table table{.columns = {{"devices", "devices"},
-                          {"split", "split"},
+                          {"split", split_title(problem, by_layer)},
                           {"max_tile_mem", "fullest"},
                           {"", titled_if(limited, "fill")},
                           {"fits", titled_if(limited, "fits")},
@@ -180,8 +188,8 @@ std::string render_sweep(const Problem& problem, std::span<const Plan> plans, co
                           {"bubble", titled_if(timed, "bubble")},
                           {"throughput", titled_if(timed, "micro-batches")}}};
   for (const Plan& plan : plans) {
-    table.rows.push_back({count_cell(plan.devices_offered), split_text(problem, plan), cell::Size{plan.peak_memory},
-                          fill_cell(plan, tightest_device(plan)), plan.fits, plan.optimal,
+    table.rows.push_back({count_cell(plan.devices_offered), split_text(problem, plan, by_layer, style),
+                          cell::Size{plan.peak_memory}, fill_cell(plan, tightest_device(plan)), plan.fits, plan.optimal,
                           time_cell(plan.slowest_time, problem.profile), cell::Share{plan.bubble},
                           cell::Quantity{throughput_of(plan, problem.profile), "/s"}});
   }

@@ -32,18 +32,23 @@ std::string plan_verdict(const Problem& problem, const Plan& plan) {
   if (tightest.device.host) return fmt::format("Fits on {}: a CPU has no memory limit.", devices);
   // Among unlike devices, the one nearest to its limit need not hold the most.
   const std::string use =
-      fmt::format("the {} {} takes {}{}", tightest.used == plan.peak_memory ? "fullest" : "tightest",
+      fmt::format("the {} {} takes {}{}",
+                  tightest.used == plan.peak_memory || weighs_shares(problem, plan) ? "fullest" : "tightest",
                   problem.profile.target.tiles > 1 ? "tile" : "device",
                   problem.profile.unresolved.empty() ? "" : "at least ", format_bytes(tightest.used));
-  const std::string_view scope = rules_of(problem).cost.counts_tensors_only ? ", counting tensors only" : "";
+  const ProblemRules rules = rules_of(problem);
+  const std::string scope = rules.cost.counts_tensors_only ? ", counting tensors only" : "";
   if (!tightest.device.memory) return fmt::format("On {}, {}{}.", devices, use, scope);
   const Bytes capacity = *tightest.device.memory;
+  std::string capacity_text = format_bytes(capacity);
+  if (rules.pool_share > 0)
+    capacity_text += fmt::format(" (JAX preallocates {:.3g}% of a GPU)", 100 * rules.pool_share);
   if (!plan.fits) {
-    return fmt::format("Does not fit on {}: {} of {}, {} too much{}.", devices, use, format_bytes(capacity),
+    return fmt::format("Does not fit on {}: {} of {}, {} too much{}.", devices, use, capacity_text,
                        format_bytes(tightest.used - capacity), scope);
   }
   return fmt::format("{} on {}: {} of {}{}.", problem.profile.unresolved.empty() ? "Fits" : "May fit", devices, use,
-                     format_bytes(capacity), scope);
+                     capacity_text, scope);
 }
 
 std::string maximum_verdict(const Maximum& maximum) {
@@ -67,15 +72,23 @@ std::string maximum_verdict(const Maximum& maximum) {
 
 std::string proof_text(const Problem& problem, const Plan& plan) {
   const bool by_time = plan.objective == Objective::time;
+  const bool by_share = weighs_shares(problem, plan);
+  const bool has_hosts = problem.profile.target.host_devices > 0;
+  const std::string fullest = by_share ? "smaller share of memory in use on its fullest device"
+                                       : fmt::format("smaller fullest device{}", has_hosts ? ", CPUs included" : "");
+  if (plan.optimal && !plan.fits) return {};
   if (plan.optimal) {
     return fmt::format("Optimal: no split{}{} has a {}.", is_workload(problem) ? "" : " over " + devices_text(plan),
-                       plan.fits && tightest_device(plan).device.memory ? " that fits" : "",
-                       by_time && plan.fits ? "faster slowest stage" : "smaller fullest device");
+                       tightest_device(plan).device.memory ? " that fits" : "",
+                       by_time ? "faster slowest stage" : fullest);
   }
   if (!plan.lower_bound) return {};
   return fmt::format(
       "Not proven optimal: the search stopped at its limit. No split is below {}{}.",
-      by_time ? time_text(*plan.lower_bound, problem.profile) : format_bytes(static_cast<Bytes>(*plan.lower_bound)),
+      by_time
+          ? time_text(*plan.lower_bound, problem.profile)
+          : (by_share ? fmt::format("{:.1f}% full", 100 * *plan.lower_bound / static_cast<double>(largest_memory(plan)))
+                      : format_bytes(static_cast<Bytes>(*plan.lower_bound))),
       plan.granularity == Granularity::layer ? "; try a longer --time-limit" : "");
 }
 
@@ -106,6 +119,13 @@ std::string speed_text(const Problem& problem, const Plan& plan) {
                      count_of(plan.schedule.micro_batches, "micro-batch"), time_text(plan.step_time, problem.profile),
                      100 * plan.bubble,
                      throughput < 100 ? fmt::format("{:.3g}", throughput) : fmt::format("{:.0f}", throughput));
+}
+
+std::string fastest_text(const PlanResult& result) {
+  const auto fastest = std::ranges::find(result.alternatives, "fastest", &Alternative::name);
+  if (fastest == result.alternatives.end()) return {};
+  return fmt::format("The fastest split that fits takes {} a step: --objective time",
+                     time_text(fastest->plan.step_time, result.problem.profile));
 }
 
 std::string origins_text(const Problem& problem, const Plan& plan) {

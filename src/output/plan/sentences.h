@@ -11,6 +11,7 @@ namespace pipefit {
 std::string proof_text(const Problem& problem, const Plan& plan);
 std::string training_text(const PlanResult& result);
 std::string speed_text(const Problem& problem, const Plan& plan);
+std::string fastest_text(const PlanResult& result);
 std::string origins_text(const Problem& problem, const Plan& plan);
 
 }  // namespace pipefit

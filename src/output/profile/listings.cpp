@@ -13,6 +13,13 @@
 namespace pipefit {
 namespace {
 
+/// With the time that a plan would give it on that device.
+Work timed_work(const StageModel& model, OperationId id, const Device& device) {
+  Work work = model.profile().operations[id].work;
+  work.time = model.operation_time(id, device);
+  return work;
+}
+
 void add_work(Work& total, const Work& work) {
   total.flops += work.flops;
   total.cycles += work.cycles;
@@ -20,9 +27,9 @@ void add_work(Work& total, const Work& work) {
 }
 
 /// People see only the kinds of work that the profile has.
-void add_work_columns(std::vector<Column>& columns, const Profile& profile) {
+void add_work_columns(std::vector<Column>& columns, const StageModel& model, const Device& device) {
   Work total;
-  for (const Operation& operation : profile.operations) add_work(total, operation.work);
+  for (const OperationId id : model.profile().operations.ids()) add_work(total, timed_work(model, id, device));
   columns.push_back({"flops", total.flops > 0 ? "FLOPs" : ""});
   columns.push_back({"cycles", total.cycles > 0 ? "cycles" : ""});
   columns.push_back({"time", total.time > 0 ? "time" : ""});
@@ -108,35 +115,36 @@ std::vector<MemoryUse> memory_of_operations(const StageModel& model) {
   return model.memory_of_each(sets);
 }
 
-std::string render_operations(const StageModel& model, const Layering& layering, const Style& style) {
+std::string render_operations(const StageModel& model, const Layering& layering, const Device& device,
+                              const Style& style) {
   const Profile& profile = model.profile();
   Listing listing{.key = "operations", .memory = memory_of_operations(model)};
   Table& table = listing.table;
   table.columns = {{"index", "#"},     {"name", "operation"}, {"type", "type"},
                    {"scope", ""},      {"source", ""},        {"phase", has_backward_pass(profile) ? "phase" : ""},
                    {"layer", "layer"}, {"reason", "reason"},  {"step", ""}};
-  add_work_columns(table.columns, profile);
+  add_work_columns(table.columns, model, device);
   for (const OperationId id : profile.operations.ids()) {
     const Operation& operation = profile.operations[id];
     table.rows.push_back({count_cell(id.index()), operation.name, operation.type, operation.scope, operation.source,
                           std::string(name_of(operation.phase)), layering.layers[layering.layer_of[id]].name,
                           layering.reason[id], count_cell(operation.steps.begin)});
-    add_work_cells(table.rows.back(), operation.work, profile);
+    add_work_cells(table.rows.back(), timed_work(model, id, device), profile);
   }
   if (style.format == Format::json) return listing_json(profile, layering, listing, false);
   add_memory(listing, profile);
   return listing_text(profile, layering, table, count_of(std::ssize(table.rows), "operation"), style);
 }
 
-std::string render_layers(const StageModel& model, const Layering& layering, const Style& style) {
+std::string render_layers(const StageModel& model, const Layering& layering, const Device& device, const Style& style) {
   const Profile& profile = model.profile();
   Listing listing{.key = "layers", .memory = memory_of_layers(model, layering)};
   Table& table = listing.table;
   table.columns = {{"name", "layer"}, {"block", "block"}, {"module", ""}, {"operations", "ops"}};
-  add_work_columns(table.columns, profile);
+  add_work_columns(table.columns, model, device);
   for (const Layer& layer : layering.layers) {
     Work work;
-    for (const OperationId id : layer.operations) add_work(work, profile.operations[id].work);
+    for (const OperationId id : layer.operations) add_work(work, timed_work(model, id, device));
     table.rows.push_back({layer.name, layer.block, layer.module, count_cell(layer.operations.size())});
     add_work_cells(table.rows.back(), work, profile);
   }

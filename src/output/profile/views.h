@@ -8,8 +8,9 @@
 namespace pipefit {
 
 std::string render_summary(const StageModel& model, const Style& style, std::size_t top);
-std::string render_operations(const StageModel& model, const Layering& layering, const Style& style);
-std::string render_layers(const StageModel& model, const Layering& layering, const Style& style);
+std::string render_operations(const StageModel& model, const Layering& layering, const Device& device,
+                              const Style& style);
+std::string render_layers(const StageModel& model, const Layering& layering, const Device& device, const Style& style);
 Footprint footprint_of(const StageModel& model, const Layering& layering);
 
 }  // namespace pipefit

@@ -64,13 +64,15 @@ std::optional<Plan> plan_on(const PlanResult& result, int devices) {
 
 /// What `other` gains over the plan; empty if under half a percent.
 std::string gain_text(const PlanResult& result, const Plan& other) {
-  const double gain = 1 - (other.bottleneck() / result.plan.bottleneck());
+  const CostRules rules = rules_of(result.problem).cost;
+  const double gain = 1 - (objective_value(rules, other) / objective_value(rules, result.plan));
   if (!other.fits || !(gain >= 0.005)) return {};
   if (other.objective == Objective::time) {
     return fmt::format("the slowest stage would take {}, {:.0f}% less", time_text(result, other.slowest_time),
                        100 * gain);
   }
-  return fmt::format("the fullest device would hold {}, {:.0f}% less", format_bytes(other.peak_memory), 100 * gain);
+  return fmt::format("the fullest device would hold {}, {:.0f}% less", format_bytes(tightest_device(other).used),
+                     100 * gain);
 }
 
 /// For a plan that fits: a better split, or else one more device; and whether fewer devices would do.

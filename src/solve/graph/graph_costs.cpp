@@ -4,6 +4,8 @@
 #include <functional>
 #include <utility>
 
+#include "cost/devices.h"
+
 namespace pipefit::graph_search {
 namespace {
 
@@ -25,7 +27,8 @@ double true_cost(const StageModel& model, const GraphSplitRequest& request, cons
     const Bytes used =
         model.memory(stage.operations, stage.host ? 1 : in_flight_on(request, stage.device)).fullest_tile;
     if (device.memory && used > *device.memory) return kImpossible;
-    if (request.objective == Objective::memory) return static_cast<double>(used);
+    if (request.objective == Objective::memory)
+      return static_cast<double>(used) * fullness_weight(model.rules(), device, request.devices);
   }
   return model.time(stage.operations, device);
 }
@@ -95,6 +98,7 @@ void GraphCosts::add_slot(const Device& device, int in_flight, const MemoryLower
   const std::vector<double> zeros(graph_->size());
   Kind kind{.device = device, .in_flight = in_flight, .times = zeros, .bytes = zeros};
   if (device.memory) kind.capacity = static_cast<double>(*device.memory);
+  kind.fullness = fullness_weight(model_->rules(), device, request_->devices);
   const bool is_timed = by_time() && (!device.host || hosts_ > 0);
   for (const OperationId id : graph_->unit_of.ids()) {
     const Unit unit = graph_->unit_of[id];
@@ -124,7 +128,7 @@ void GraphCosts::weigh_units() {
 
 double GraphCosts::most_weight(std::size_t slot, double limit) const {
   const Kind& kind = kinds_[kind_of_slot_[slot]];
-  if (!by_time()) return kind.weight_for_bytes.most_weight(std::min(limit, kind.capacity));
+  if (!by_time()) return kind.weight_for_bytes.most_weight(std::min(limit / kind.fullness, kind.capacity));
   return std::min(kind.weight_for_time.most_weight(limit), kind.weight_for_bytes.most_weight(kind.capacity));
 }
 
@@ -135,7 +139,8 @@ double GraphCosts::max_unit_cost() const {
     for (const Kind& kind : kinds_) {
       const double bytes = kind.bytes[unit] + working_[unit];
       const bool allowed = kind.device.host ? hosts_ > 0 : host_only_[unit] == 0;
-      if (allowed && bytes <= kind.capacity) cheapest = std::min(cheapest, by_time() ? kind.times[unit] : bytes);
+      if (allowed && bytes <= kind.capacity)
+        cheapest = std::min(cheapest, by_time() ? kind.times[unit] : bytes * kind.fullness);
     }
     highest = std::max(highest, cheapest);
   }

@@ -74,6 +74,7 @@ class GraphCosts {
     Device device;
     int in_flight = 1;
     double capacity = kImpossible;
+    double fullness = 1;        ///< What a byte adds to the objective of memory.
     std::vector<double> times;  ///< By unit.
     std::vector<double> bytes;  ///< By unit: resident, and stashed for the micro-batches in flight.
     Knapsack weight_for_time;

@@ -107,7 +107,7 @@ double IdealCosts::cost(std::size_t from, std::size_t to, std::size_t slot, doub
     bytes += further_bytes(from, to);
   }
   if (bytes > capacity) return kImpossible;
-  double least = bytes;
+  double least = bytes * costs_->kinds_[kind].fullness;
   if (costs_->by_time()) {
     least = times_[kind][to] - times_[kind][from];
     if (least < limit && !device.host) least += transfer_time(traffic(from, to), device);
