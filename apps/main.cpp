@@ -41,6 +41,7 @@ int become_runtime(char** argv) {
   if (program.empty()) program = argv[0];
   program.replace_filename("pipefit-runtime");
   skip_network_hooks_unless_launched();
+  ::setenv("UCX_DEBUG_SIGNO", "0", 0);  // Or UCX takes SIGHUP as a request to log more.
   ::execvp(program.c_str(), argv);
   const std::string problem = std::generic_category().message(errno);
   fmt::print(stderr, "error: cannot start {}: {}\n  run, train and measure need a build with -DPIPEFIT_RUNTIME=ON\n",

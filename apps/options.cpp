@@ -14,6 +14,8 @@
 #include <system_error>
 #include <vector>
 
+#include "core/command_files.h"
+#include "core/escape.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/text.h"
@@ -34,6 +36,11 @@ std::optional<Format> find_format(std::string_view name) {
 }
 
 bool is_standard_output(const std::string& path) { return path.empty() || path == "-" || path == "/dev/stdout"; }
+
+bool goes_to_terminal(const std::string& path) {
+  std::error_code ignored;
+  return is_standard_output(path) ? ::isatty(STDOUT_FILENO) != 0 : std::filesystem::is_character_file(path, ignored);
+}
 
 std::string_view environment_value(const char* name) {
   const char* const value = std::getenv(name);
@@ -126,6 +133,12 @@ Style style_of(const OutputOptions& options) {
 }
 
 void write_output(const OutputOptions& options, std::string_view bytes) {
+  std::string shown;
+  // A table has escaped its names already, and has colours of its own.
+  if (options.format != Format::table && goes_to_terminal(options.path)) {
+    shown = escaped(bytes, options.format == Format::json ? Escape::json : Escape::lines);
+    bytes = shown;
+  }
   if (!is_standard_output(options.path)) {
     write_file(options.path, bytes);
     return;
@@ -137,10 +150,12 @@ void write_output(const OutputOptions& options, std::string_view bytes) {
 }
 
 void refuse_overwriting(const std::string& input, const std::string& output) {
-  if (std::error_code ignored;
-      std::filesystem::is_regular_file(output, ignored) && std::filesystem::equivalent(input, output, ignored)) {
-    throw Error(fmt::format("the output would overwrite the input {}", input), "give -o another file");
-  }
+  declare_input(input);
+  refuse_if_input(output);
+}
+
+void declare_output_option(const std::string& path) {
+  if (!is_standard_output(path)) declare_output(path);
 }
 
 }  // namespace pipefit::app

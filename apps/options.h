@@ -47,10 +47,14 @@ void add_examples(CLI::App& command, std::initializer_list<std::string_view> exa
 /// Colour and the terminal's width apply only to a table that goes to a terminal.
 Style style_of(const OutputOptions& options);
 
-/// Writes a whole result: to a file atomically, or to standard output, where a closed pipe is no error.
+/// Writes a whole result: to a file atomically, or to standard output, where a closed pipe is no error. On a
+/// terminal, names are escaped in every format.
 void write_output(const OutputOptions& options, std::string_view bytes);
 
 /// Throws if `output` is the file `input`, which writing would destroy.
 void refuse_overwriting(const std::string& input, const std::string& output);
+
+/// Declares the file of -o, so that reading it is refused.
+void declare_output_option(const std::string& path);
 
 }  // namespace pipefit::app

@@ -5,13 +5,17 @@
 #include <csignal>
 #include <cstdio>
 #include <exception>
+#include <filesystem>
 #include <new>
 #include <string>
 #include <vector>
 
 #include "commands.h"
 #include "config_file.h"
+#include "core/command_files.h"
+#include "core/failure.h"
 #include "core/task.h"
+#include "core/temporary.h"
 #include "doubts.h"
 #include "options.h"
 #include "pipefit/core/error.h"
@@ -60,7 +64,10 @@ int report_usage_error(const CLI::App& app, const CLI::ParseError& error) {
   const auto chosen = app.get_subcommands();
   if (!chosen.empty()) return report_error(error.what(), fmt::format("see: pipefit {} --help", chosen[0]->get_name()));
   const std::vector<std::string> words = app.remaining();
-  if (words.empty()) return report_error("no command was given", "see: pipefit --help");
+  if (words.empty()) {
+    write_output({}, app.help());
+    return kBadInput;
+  }
   return report_error(fmt::format("'{}' is not a command", words.front()), "see: pipefit --help");
 }
 
@@ -79,17 +86,31 @@ void define_program(CLI::App& app) {
   add_config_option(app);
 }
 
-/// -o must not name a file that the command reads.
-void protect_inputs(const CLI::App& command) {
-  const CLI::Option* const output = command.get_option_no_throw("-o");
-  if (output == nullptr || output->empty()) return;
+/// Empty if the command lacks the option, or it was not given.
+std::string value_of(const CLI::App& command, const std::string& name) {
+  const CLI::Option* const option = command.get_option_no_throw(name);
+  return option == nullptr || option->empty() ? "" : option->results().back();
+}
+
+/// Declares the files that any command may have. The readers declare the rest as they come to them.
+void declare_files(const CLI::App& command) {
+  for (const std::string& config : command.get_parent()->get_config_ptr()->results()) declare_input(config);
+  const std::string output = value_of(command, "-o");
+  declare_output_option(output);
+  // A plan may be brought up to date in place, as long as the result is a plan again.
+  const std::string format = to_lower(value_of(command, "--format"));
+  const bool is_json = format.empty() ? to_lower(output).ends_with(".json") : format == "json";
+  if (command.get_name() == "plan" && is_json) allow_update(value_of(command, "--plan"));
+}
+
+void refuse_sharing_standard_input(const CLI::App& command) {
+  std::vector<std::string> readers;
   for (const CLI::Option* option : command.get_options()) {
-    if (!option->get_positional()) continue;
-    for (const std::string& input : option->results()) refuse_overwriting(input, output->results().back());
+    const bool names_file = option->get_positional() || option->get_name() == "--plan";
+    if (names_file && !option->empty() && is_standard_input(option->results().back()))
+      readers.push_back(option->get_name());
   }
-  for (const std::string& config : command.get_parent()->get_config_ptr()->results()) {
-    refuse_overwriting(config, output->results().back());
-  }
+  if (readers.size() > 1) throw failure("standard_input_twice", {readers[0], readers[1]});
 }
 
 /// `--memory "$LIMIT"` with the variable unset must not mean that everything fits. Only a pattern may be empty.
@@ -130,7 +151,9 @@ int parse_and_run(int argc, char** argv) {
   const auto& [command, action] =
       *std::ranges::find_if(actions, [](const auto& entry) { return entry.first->parsed(); });
   refuse_empty_values(*command);
-  protect_inputs(*command);
+  refuse_sharing_standard_input(*command);
+  const CommandFiles files;
+  declare_files(*command);
   const Callbacks callbacks{.begin_task = [](const std::string& task, std::int64_t total) -> Callbacks::Advance {
     return [progress = std::make_shared<Progress>(task, total)](std::int64_t amount) { progress->advance(amount); };
   }};
@@ -143,6 +166,7 @@ int parse_and_run(int argc, char** argv) {
 int run_program(int argc, char** argv) {
   // A reader such as `head` may close the pipe early. The command then still cleans up and returns its verdict.
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
+  clean_up_on_signals();
   try {
     const int code = parse_and_run(argc, argv);
     write_output({}, "");

@@ -95,7 +95,7 @@ Action define_popliner(CLI::App& command) {
                          "popliner model.pfit --load-from-file --layer-breakdown --format csv"});
   return [arguments] {
     try {
-      write_output({}, popliner::run(*arguments));
+      write_output({.format = Format::tsv}, popliner::run(*arguments));
       return kDone;
     } catch (const Error& error) {
       fmt::print(stderr, "error: {}\n  {}\n", printable(error.what()), printable(error.next_step()));

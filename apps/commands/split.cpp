@@ -3,7 +3,9 @@
 #include <vector>
 
 #include "commands.h"
+#include "core/command_files.h"
 #include "doubts.h"
+#include "graph/split/split_files.h"
 #include "stage_split.h"
 
 namespace pipefit::app {
@@ -46,6 +48,7 @@ Action define_split(CLI::App& command) {
   add_examples(command, {"split model.onnx --dim batch=8 --dim sequence=512 --devices 4 -o stages",
                          "split model.onnx --plan plan.json -o stages"});
   return checking_options(split->model.request, [split] {
+    for (const auto& file : graph::files_of_earlier_split(split->folder)) declare_output(file);
     const graph::Model model = load_onnx(split->model.path);
     const PlanResult planned = plan_forward_pass(split->model);
     const auto written = graph::write_split(model, split_as_planned(model, planned), split->folder);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/lower.h"
+#include "core/command_files.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
@@ -27,7 +28,7 @@ struct MeasureCommand {
 int measure_model(MeasureCommand& measure) {
   const RuntimeArguments& runtime = measure.runtime;
   if (launched_rank().value_or(Rank{}).count > 1) throw Error("measure runs in one process", "start it without mpirun");
-  refuse_overwriting(measure.model.path, runtime.trace);
+  declare_output(runtime.trace);
   const graph::Model model = load_onnx(measure.model.path);
   // Times hardly depend on values, so absent weights and inputs are always invented.
   const WeightSource weights{.folder = model.directory(), .random = true, .seed = runtime.seed};

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/command_files.h"
 #include "pipefit/core/error.h"
 #include "pipefit/runtime/pipeline.h"
 #include "running.h"
@@ -24,7 +25,7 @@ constexpr int kDistinctRandomBatches = 16;
 
 int run_model(RunCommand& run) {
   Deployment& deployment = run.model.request.deployment;
-  refuse_overwriting(run.model.path, run.runtime.trace);
+  declare_output(run.runtime.trace);
   const graph::Model model = load_onnx(run.model.path);
   PipelineOptions options{.weights = weight_source(run.runtime, model),
                           .micro_batches = std::max(with_saved_options(run.model.request).deployment.micro_batches, 1),

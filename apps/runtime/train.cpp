@@ -4,9 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <memory>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -17,6 +15,7 @@
 #include "pipefit/runtime/pipeline.h"
 #include "pipefit/runtime/stages.h"
 #include "running.h"
+#include "runtime/data/result_files.h"
 #include "train_options.h"
 
 namespace pipefit::app {
@@ -86,7 +85,8 @@ TrainingJob prepare_inspection(const TrainCommand& command, const graph::Model& 
   return prepare_training(model, data, std::move(setup), 1);
 }
 
-void write_inspection(const TrainCommand& command, const TrainingJob& job, const NamedTensors& weights) {
+void write_inspection(const TrainCommand& command, const TrainingJob& job, const NamedTensors& weights,
+                      const ResultFiles& fetched) {
   const TrainOptions& options = command.options;
   for (const std::string& path : command.graph_files) {
     if (is_json_file(path)) {
@@ -96,10 +96,9 @@ void write_inspection(const TrainCommand& command, const TrainingJob& job, const
     }
   }
   if (command.fetch.empty()) return;
-  std::set<std::string> taken;
   for (const auto& [name, tensor] :
        fetch_tensors(job, command.fetch, weights, options.weights, {.threads = command.runtime.stage_threads})) {
-    write_npy(std::filesystem::path(command.output_folder) / output_file_name(name, taken), tensor);
+    write_npy(fetched.at(name), tensor);
   }
 }
 
@@ -113,7 +112,9 @@ int train_model(TrainCommand& command) {
   command.model.request.use(&Deployment::micro_batches);
   default_to_ranks(deployment);
   check_train_options(command, rank.index == 0);
+  const ResultFiles fetched = declare_result_files(command.fetch, command.output_folder);
   const graph::Model model = load_onnx(command.model.path);
+  check_saved_models(command, model, rank.index == 0);
   const graph::TrainingSetup setup = training_setup(command);
   const int asked = with_saved_options(command.model.request).deployment.micro_batches;
   const TrainingData data = read_training_data(command, model, setup, asked);
@@ -128,7 +129,7 @@ int train_model(TrainCommand& command) {
     command.options.weights = {model.directory(), command.runtime.random_weights, command.runtime.seed};
     if (rank.index != 0) return kDone;
     for (const std::string& warning : inspection->warnings) log_warning(warning);
-    write_inspection(command, *inspection, {});
+    write_inspection(command, *inspection, {}, fetched);
     return kDone;
   }
 
@@ -158,7 +159,7 @@ int train_model(TrainCommand& command) {
   }
   if (!command.model_file.empty()) save_model(model.proto(), result->weights, options.weights, command.model_file);
   const int code = finish_run(std::move(result->report), planned, command.runtime, command.output);
-  if (inspection) write_inspection(command, *inspection, result->weights);
+  if (inspection) write_inspection(command, *inspection, result->weights, fetched);
   return code;
 }
 

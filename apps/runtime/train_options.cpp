@@ -4,12 +4,14 @@
 
 #include <filesystem>
 #include <limits>
-#include <set>
 #include <system_error>
 
+#include "core/command_files.h"
+#include "graph/model/weight_files.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/text.h"
+#include "runtime/train/results.h"
 
 namespace pipefit::app {
 namespace {
@@ -80,7 +82,6 @@ void add_result_options(CLI::App& command, TrainCommand& train) {
 std::vector<std::string> result_files(const TrainCommand& train) {
   std::vector<std::string> files = train.graph_files;
   files.insert(files.end(), {train.model_file, train.options.checkpoint.file.string(), train.runtime.trace});
-  if (train.output.path != "-") files.push_back(train.output.path);
   std::erase(files, "");
   return files;
 }
@@ -110,18 +111,25 @@ void check_train_options(const TrainCommand& train, bool writes) {
     throw Error("train takes its sizes from its inputs, so it cannot --maximize",
                 "find the size with pipefit plan --training");
   }
-  std::vector<std::string> sources{train.model.path, train.target, train.model.request.deployment.plan_file};
-  for (const std::string& input : train.runtime.inputs) sources.push_back(input.substr(input.find('=') + 1));
-  std::set<std::filesystem::path> written;
-  std::error_code problem;
-  for (const std::string& file : result_files(train)) {
-    for (const std::string& source : sources) refuse_overwriting(source, file);
-    if (std::filesystem::is_other(file, problem)) continue;  // Opening a pipe twice would end its reader's input.
-    if (!written.insert(std::filesystem::weakly_canonical(std::filesystem::absolute(file), problem)).second) {
-      throw Error(fmt::format("two results would be written to {}", file), "give each a file of its own");
-    }
-    if (writes) const AtomicFile can_be_written(file);
+  std::vector<std::string> files = result_files(train);
+  for (const std::string& file : files) declare_output(file);
+  if (!train.output.path.empty() && train.output.path != "-") files.push_back(train.output.path);
+  for (const std::string& file : files) {
+    // Opening a pipe twice would end its reader's input.
+    if (std::error_code ignored; writes && !std::filesystem::is_other(file, ignored))
+      const AtomicFile can_be_written(file);
   }
+}
+
+void check_saved_models(const TrainCommand& train, const graph::Model& model, bool writes) {
+  std::vector<std::string> files = train.graph_files;
+  files.push_back(train.model_file);
+  std::erase_if(
+      files, [&](const std::string& file) { return file.empty() || (file != train.model_file && is_json_file(file)); });
+  if (files.empty()) return;
+  onnx::ModelProto proto = model.proto();
+  for (const std::string& file : files) declare_output(weight_file_for(proto, file));
+  if (writes) graph::warn_of_linked_weights(model);
 }
 
 std::vector<graph::AddedLoss> added_losses(const TrainCommand& train) {

@@ -37,6 +37,9 @@ void add_train_options(CLI::App& command, TrainCommand& train);
 /// results, it tries each file.
 void check_train_options(const TrainCommand& train, bool writes);
 
+/// The same for the weights that --save-model and --save-graph write.
+void check_saved_models(const TrainCommand& train, const graph::Model& model, bool writes);
+
 std::vector<graph::AddedLoss> added_losses(const TrainCommand& train);
 
 bool is_json_file(const std::string& path);

@@ -10,6 +10,9 @@
 #include <system_error>
 #include <utility>
 
+#include "core/command_files.h"
+#include "core/failure.h"
+#include "core/temporary.h"
 #include "pipefit/core/error.h"
 
 namespace pipefit {
@@ -20,6 +23,7 @@ std::string last_system_error() { return std::generic_category().message(errno);
 }  // namespace
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
+  declare_input(path);
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   struct stat status{};
@@ -38,9 +42,7 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
     }
   }
   if (descriptor >= 0) ::close(descriptor);
-  if (!problem.empty()) {
-    throw Error(fmt::format("cannot read {}: {}", path.string(), problem), "check the path and its permissions");
-  }
+  if (!problem.empty()) throw failure("cannot_read", {path.string(), problem});
 }
 
 MappedFile::~MappedFile() {
@@ -69,19 +71,23 @@ AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)), des
     if (file_ == nullptr) fail();
     return;
   }
+  refuse_if_input(path_);
   // Through a symbolic link, replace the file that it names and keep the link.
   if (auto real = std::filesystem::canonical(path_, ignored); !real.empty()) destination_ = std::move(real);
-  for (int attempt = 0; file_ == nullptr; ++attempt) {
-    temporary_ = destination_.parent_path() / fmt::format(".pipefit-{}-{}.tmp", ::getpid(), attempt);
-    file_ = std::fopen(temporary_.c_str(), "wbxe");
-    if (file_ == nullptr && errno != EEXIST) fail();
-  }
+  temporary_ = make_temporary([this] {
+    for (int attempt = 0;; ++attempt) {
+      auto name = destination_.parent_path() / fmt::format(".pipefit-{}-{}.tmp", ::getpid(), attempt);
+      file_ = std::fopen(name.c_str(), "wbxe");
+      if (file_ != nullptr) return name;
+      if (errno != EEXIST) fail();
+    }
+  });
   if (std::filesystem::exists(existing)) std::filesystem::permissions(temporary_, existing.permissions(), ignored);
 }
 
 AtomicFile::~AtomicFile() {
   if (file_ != nullptr) static_cast<void>(std::fclose(file_));
-  if (!temporary_.empty()) ::unlink(temporary_.c_str());
+  if (!temporary_.empty()) remove_temporary(temporary_);
 }
 
 void AtomicFile::write(std::string_view bytes) {
@@ -92,14 +98,17 @@ void AtomicFile::commit() {
   if (std::fflush(file_) != 0) fail();
   if (!temporary_.empty() && ::fsync(::fileno(file_)) != 0 && errno != EINVAL) fail();
   if (std::fclose(std::exchange(file_, nullptr)) != 0) fail();
-  if (!temporary_.empty() && std::rename(temporary_.c_str(), destination_.c_str()) != 0) fail();
-  temporary_.clear();
+  if (temporary_.empty()) return;
+  if (std::rename(temporary_.c_str(), destination_.c_str()) != 0) fail();
+  forget_temporary(std::exchange(temporary_, {}));
 }
 
 void AtomicFile::fail() const {
+  const bool is_too_large = errno == EFBIG;
   const std::string problem = last_system_error();
   throw Error(fmt::format("cannot write {}: {}", path_.string(), problem),
-              "check that its folder exists, is writable and has free space");
+              is_too_large ? "raise the limit on a file's size (ulimit -f), or use another file system"
+                           : "check that its folder exists, is writable and has free space");
 }
 
 void write_file(const std::filesystem::path& path, std::string_view bytes) {

@@ -6,6 +6,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "core/escape.h"
+
 namespace pipefit {
 namespace {
 
@@ -69,19 +71,7 @@ std::string count_of(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, noun.ends_with("ch") || noun.ends_with('s') ? "es" : "s");
 }
 
-std::string printable(std::string_view text) {
-  std::string shown;
-  shown.reserve(text.size());
-  for (const char letter : text) {
-    const auto code = static_cast<unsigned char>(letter);
-    if (code < 0x20 || code == 0x7f) {
-      shown += fmt::format("\\x{:02x}", code);
-    } else {
-      shown += letter;
-    }
-  }
-  return shown;
-}
+std::string printable(std::string_view text) { return escaped(text, Escape::name); }
 
 StableHash& StableHash::add(std::string_view text) {
   for (const char letter : text) state_ = (state_ ^ static_cast<unsigned char>(letter)) * kFnvPrime;

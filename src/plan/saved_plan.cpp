@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "core/command_files.h"
 #include "core/text_file.h"
 #include "pipefit/core/error.h"
-#include "pipefit/core/file.h"
 #include "pipefit/core/text.h"
 #include "pipefit/solve/validate.h"
 #include "plan/compare.h"
@@ -23,9 +23,9 @@ constexpr Bytes kLargestPlan = Bytes{256} << 20;
   throw Error(fmt::format("{} {}", path, cause), in_words({"make_plan_again"}));
 }
 
-nlohmann::json parse_plan(const std::string& path) {
+nlohmann::json parse_plan(const std::filesystem::path& file, const std::string& path) {
   nlohmann::json document = read_json(
-      MappedFile(path).bytes(),
+      read_file_or_pipe(file, kLargestPlan),
       {path, "a plan", kLargestPlan, in_words({"make_plan_again"}), "is not whole JSON, so it is not a saved plan"});
   if (!document.contains("version") || !document.contains("stages")) refuse_plan(path, "is not a saved plan");
   if (document["version"] != kPlanVersion) {
@@ -86,8 +86,8 @@ Plan cost_operation_ranges(const SavedPlan& saved, const Problem& problem, const
 }  // namespace
 
 SavedPlan read_saved_plan(const std::filesystem::path& path) {
-  SavedPlan saved{.path = path.string()};
-  const nlohmann::json document = parse_plan(saved.path);
+  SavedPlan saved{.path = path == "-" ? "stdin" : path.string()};
+  const nlohmann::json document = parse_plan(path, saved.path);
   try {
     document.at("model").at("name").get_to(saved.model_name);
     document.at("model").at("fingerprint").get_to(saved.fingerprint);

@@ -49,6 +49,7 @@ Unpacked unpack_if_needed(const std::filesystem::path& path, const std::string& 
   const auto status = std::filesystem::status(path, ignored);
   if (path == "-" || std::filesystem::is_fifo(status)) return unpack_stream(path, name);
   if (std::filesystem::is_directory(status)) return unpack_folder(path);
+  if (!std::filesystem::exists(status)) refuse_hub_id(path);
   return is_compressed(MappedFile(path).bytes()) ? unpack_file(path) : Unpacked{};
 }
 

@@ -5,6 +5,8 @@
 #include <limits>
 #include <random>
 
+#include "core/command_files.h"
+#include "core/escape.h"
 #include "pipefit/core/bytes.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/regex.h"
@@ -66,6 +68,24 @@ TEST_CASE("writing through a symbolic link keeps the link") {
   CHECK(MappedFile(target).bytes() == "new");
 }
 
+TEST_CASE("only a command is kept from replacing what it read, whichever comes first") {
+  const TemporaryFolder folder;
+  const auto input = folder.write("input", "old");
+  const auto output = folder.write("output", "old");
+  std::filesystem::create_hard_link(input, folder.path() / "link");
+  {
+    const CommandFiles command;
+    CHECK(MappedFile(input).bytes() == "old");
+    CHECK(fails_with("would overwrite", [&] { write_file(folder.path() / "link", "new"); }));
+    CHECK(fails_with("would overwrite", [&] { declare_output(folder.path() / "." / "input"); }));
+    declare_output(output);
+    CHECK(fails_with("two results", [&] { declare_output(folder.path() / "." / "output"); }));
+    CHECK(fails_with("would overwrite", [&] { const MappedFile file(output); }));
+  }
+  write_file(input, "new");
+  CHECK(MappedFile(input).bytes() == "new");
+}
+
 TEST_CASE("a file that cannot be read or written is named") {
   const TemporaryFolder folder;
   CHECK(fails_with("absent", [&] { const MappedFile file(folder.path() / "absent"); }));
@@ -80,6 +100,13 @@ TEST_CASE("patterns have Python's syntax, and neither a bad one nor a runaway on
 }
 
 TEST_CASE("control characters in a name are spelled out") { CHECK(printable("a\x1b[0m") == "a\\x1b[0m"); }
+
+TEST_CASE("what steers a terminal is spelled out in each form, and other text stays") {
+  const std::string text = "\a\xc2\x9b\xe2\x80\xae\t\né層\xe2\x80";  // NOLINT(misc-misleading-bidirectional)
+  CHECK(printable(text) == R"(\x07\xc2\x9b\xe2\x80\xae\x09\x0aé層\xe2\x80)");
+  CHECK(escaped(text, Escape::lines) == "\\x07\\xc2\\x9b\\xe2\\x80\\xae\t\né層\\xe2\\x80");
+  CHECK(escaped(text, Escape::json) == "\\u0007\\u009b\\u202e\t\né層\\ufffd\\ufffd");
+}
 
 TEST_CASE("nouns are counted") {
   CHECK(count_of(1, "device") == "1 device");

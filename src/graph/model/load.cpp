@@ -9,7 +9,9 @@
 #include <string_view>
 #include <utility>
 
+#include "core/command_files.h"
 #include "graph/model/normalize.h"
+#include "graph/model/weight_files.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
 #include "pipefit/graph/model.h"
@@ -193,11 +195,16 @@ onnx::ModelProto parse_without_weights(const MappedFile& file, std::string locat
 Model load_model(const std::filesystem::path& file, std::string name) {
   if (name.empty()) name = file.string();
   const MappedFile mapped(file);
-  try {
-    return Model(parse_without_weights(mapped, file.filename().string()), file, name);
-  } catch (const Error& error) {
-    throw Error(fmt::format("{}: {}", name, error.what()), error.next_step());
-  }
+  const auto naming_the_model = [&](const auto& work) {
+    try {
+      return work();
+    } catch (const Error& error) {
+      throw Error(fmt::format("{}: {}", name, error.what()), error.next_step());
+    }
+  };
+  onnx::ModelProto proto = naming_the_model([&] { return parse_without_weights(mapped, file.filename().string()); });
+  for (const std::filesystem::path& weights : weight_files(proto, file.parent_path())) declare_input(weights);
+  return naming_the_model([&] { return Model(std::move(proto), file, name); });
 }
 
 bool looks_like_onnx(std::string_view head) {

@@ -8,10 +8,13 @@
 #include <system_error>
 
 #include "core/task.h"
+#include "graph/model/weight_files.h"
+#include "graph/split/split_files.h"
 #include "pipefit/core/bytes.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/log.h"
+#include "pipefit/core/regex.h"
 #include "pipefit/core/text.h"
 #include "pipefit/graph/extract.h"
 #include "pipefit/graph/split.h"
@@ -62,18 +65,14 @@ class WeightFile {
 };
 
 /// Files are replaced while the weights are still being read, so none of them may be the model's own.
-void refuse_replacing_sources(const Model& model, const ModelSplit& split, const fs::path& folder) {
-  std::set<fs::path> sources = {model.file()};
-  for (onnx::ModelProto stage : split.stages) {
-    for_each_stored_tensor(*stage.mutable_graph(), [&](const onnx::TensorProto& tensor) {
-      if (const auto data = external_data(tensor, split.directory)) sources.insert(data->file);
-    });
-  }
+void refuse_replacing_sources(const Model& model, const fs::path& folder) {
+  onnx::ModelProto proto = model.proto();
+  std::set<fs::path> sources = weight_files(proto, model.directory());
+  sources.insert(model.file());
   std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    if (!entry.path().filename().string().starts_with("stage_")) continue;
-    if (std::ranges::any_of(sources, [&](const fs::path& source) { return fs::equivalent(source, entry, ignored); })) {
-      throw Error(fmt::format("{} belongs to the model being split", entry.path().string()), "choose another folder");
+  for (const fs::path& file : files_of_earlier_split(folder)) {
+    if (std::ranges::any_of(sources, [&](const fs::path& source) { return fs::equivalent(source, file, ignored); })) {
+      throw Error(fmt::format("{} belongs to the model being split", file.string()), "choose another folder");
     }
   }
 }
@@ -171,10 +170,22 @@ void remove_earlier_stages(const fs::path& folder, const std::vector<WrittenStag
 
 }  // namespace
 
+std::vector<fs::path> files_of_earlier_split(const fs::path& folder) {
+  static const Regex stage_file(R"(^stage_\d+\.onnx(\.data)?$)");
+  std::vector<fs::path> files;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename().string();
+    if (name == kManifestName || stage_file.search(name)) files.push_back(entry.path());
+  }
+  return files;
+}
+
 std::vector<WrittenStage> write_split(const Model& model, const ModelSplit& split, const fs::path& folder,
                                       std::int64_t largest_embedded) {
   make_folder(folder);
-  refuse_replacing_sources(model, split, folder);
+  refuse_replacing_sources(model, folder);
+  warn_of_linked_weights(model);
   // The manifest is written last, so a folder that has one is complete.
   std::error_code ignored;
   const bool replaces_split = fs::remove(folder / kManifestName, ignored);

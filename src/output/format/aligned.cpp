@@ -19,26 +19,6 @@ bool is_plain_ascii(std::string_view text) {
   return std::ranges::all_of(text, [](char letter) { return letter >= ' ' && letter <= '~'; });
 }
 
-/// The length of the UTF-8 character that starts `text`; 0 if it is malformed, a control character, or reorders text.
-std::size_t visible_character_length(std::string_view text) {
-  const auto* end = text.begin();
-  const std::uint32_t code = boost::nowide::utf::utf_traits<char>::decode(end, text.end());
-  const bool is_control = code < 0x20 || (code >= 0x7f && code < 0xa0);
-  const bool reorders_text = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  return boost::nowide::utf::is_valid_codepoint(code) && !is_control && !reorders_text ? end - text.begin() : 0;
-}
-
-std::string visible_text(std::string_view text) {
-  if (is_plain_ascii(text)) return std::string(text);
-  std::string shown;
-  while (!text.empty()) {
-    const std::size_t length = visible_character_length(text);
-    shown += length > 0 ? text.substr(0, length) : fmt::format("\\x{:02x}", static_cast<unsigned char>(text.front()));
-    text.remove_prefix(std::max<std::size_t>(length, 1));
-  }
-  return shown;
-}
-
 /// Terminal cells, which fmt knows for wide characters: it pads by them, and no character has more cells than bytes.
 std::size_t display_width(std::string_view text) {
   if (is_plain_ascii(text)) return text.size();
@@ -62,10 +42,10 @@ struct LaidOutColumn {
 };
 
 LaidOutColumn lay_out_column(const Table& table, std::size_t index) {
-  LaidOutColumn column{.index = index, .texts = {visible_text(table.columns[index].title)}};
+  LaidOutColumn column{.index = index, .texts = {printable(table.columns[index].title)}};
   for (const auto& row : table.rows) {
     const Cell& cell = row.at(index);
-    column.texts.push_back(visible_text(cell_text(cell)));
+    column.texts.push_back(printable(cell_text(cell)));
     column.right_aligned = column.right_aligned || is_right_aligned(cell);
     column.has_names = column.has_names || std::holds_alternative<std::string>(cell);
   }
@@ -97,7 +77,7 @@ std::string with_tone(std::string text, Tone tone, const Style& style) {
 }  // namespace
 
 std::string paint(std::string_view text, Tone tone, const Style& style) {
-  return with_tone(visible_text(text), tone, style);
+  return with_tone(printable(text), tone, style);
 }
 
 std::string aligned_table(const Table& table, const Style& style) {

@@ -2,6 +2,7 @@
 
 #include <type_traits>
 
+#include "core/escape.h"
 #include "output/format/cells.h"
 #include "output/profile_text.h"
 
@@ -9,7 +10,7 @@ namespace pipefit {
 namespace {
 
 std::string dump_json(const Json& value, int indent) {
-  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+  return escaped(value.dump(indent, ' ', false, Json::error_handler_t::replace), Escape::json);
 }
 
 }  // namespace

@@ -9,6 +9,8 @@
 #include <system_error>
 #include <vector>
 
+#include "core/failure.h"
+#include "pipefit/core/regex.h"
 #include "pipefit/core/text.h"
 
 namespace pipefit {
@@ -85,6 +87,18 @@ void require_content(const Input& input) {
   if (input.head.starts_with("version https://git-lfs.github.com/spec/")) {
     throw Error(input.name + " is a Git LFS pointer, not the file itself", "fetch the file with: git lfs pull");
   }
+}
+
+void refuse_hub_id(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (path.empty() || std::filesystem::exists(*path.begin(), ignored)) return;
+  static const Regex file_name(R"(\.(onnx|pfit|pop|cbor|gguf|safetensors|json|pb|txt|hlo|gz|zstd?)$)");
+  static const Regex address(R"(^(?:(?:https?://)?(?:huggingface|hf)\.co/|hf://)(\w[\w.-]*/(\w[\w.-]*))(?:[/?].*)?$)");
+  static const Regex id(R"(^(\w[\w.-]*/(\w[\w.-]*))$)");
+  const std::string text = path.string();
+  auto groups = address.search(text);
+  if (!groups && !file_name.search(text)) groups = id.search(text);
+  if (groups) throw failure("hub_id_as_input", {text, std::string((*groups)[1]), std::string((*groups)[2])});
 }
 
 Error unrecognised(const Input& input) {

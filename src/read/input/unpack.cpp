@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
-#include <cstdlib>
 #include <fstream>
 #include <new>
 #include <optional>
@@ -16,7 +15,10 @@
 #include <utility>
 #include <vector>
 
+#include "core/command_files.h"
+#include "core/failure.h"
 #include "core/task.h"
+#include "core/temporary.h"
 #include "pipefit/core/bytes.h"
 #include "pipefit/core/error.h"
 
@@ -39,6 +41,7 @@ class ChunkSource {
       : name_(std::move(name)),
         file_(path == "-" ? ::fdopen(::dup(STDIN_FILENO), "rb") : std::fopen(path.c_str(), "rbe"), &close) {
     if (!file_) fail();
+    declare_input(path == "-" ? "/dev/stdin" : path);
     std::error_code no_size;
     const auto size = fs::file_size(path, no_size);
     if (!no_size) progress_.emplace("unpacking " + name_, static_cast<std::int64_t>(size));
@@ -56,8 +59,8 @@ class ChunkSource {
   static void close(std::FILE* file) { static_cast<void>(std::fclose(file)); }
 
   [[noreturn]] void fail() const {
-    throw Error(fmt::format("cannot read {}: {}", name_, std::generic_category().message(errno)),
-                "check the path and its permissions");
+    const int problem = errno;
+    throw failure("cannot_read", {name_, std::generic_category().message(problem)});
   }
 
   std::string name_;
@@ -78,7 +81,10 @@ class ChunkSink {
                   "give the path of an uncompressed file, which has no such limit");
     }
     if (!file_.write(bytes.data(), static_cast<std::streamsize>(bytes.size())).flush()) {
-      throw Error(fmt::format("cannot unpack {} to {}", name_, path_.string()), "free some space there, or set TMPDIR");
+      const int problem = errno;
+      throw Error(
+          fmt::format("cannot unpack {} to {}: {}", name_, path_.string(), std::generic_category().message(problem)),
+          problem == EFBIG ? "raise the limit on a file's size (ulimit -f)" : "free some space there, or set TMPDIR");
     }
   }
 
@@ -146,18 +152,8 @@ void copy_unpacked(const fs::path& from, const std::string& name, const fs::path
 
 /// A path called `name` in a new temporary folder.
 Unpacked temporary_place(const fs::path& name) {
-  const char* const chosen = std::getenv("TMPDIR");
-  const std::string parent = chosen != nullptr && *chosen != '\0' ? chosen : "/tmp";
-  std::string folder = parent + "/pipefit-XXXXXX";
-  if (::mkdtemp(folder.data()) == nullptr) {
-    throw Error(fmt::format("cannot make a folder in {}: {}", parent, std::generic_category().message(errno)),
-                "set TMPDIR to a folder that you can write to");
-  }
-  const auto remove = [folder](void* /*nothing*/) {
-    std::error_code ignored;
-    fs::remove_all(folder, ignored);
-  };
-  return {.path = folder / name, .owner = std::shared_ptr<void>(nullptr, remove)};
+  const auto folder = std::make_shared<ScratchFolder>();
+  return {.path = folder->path() / name, .owner = folder};
 }
 
 bool has_packed_suffix(const fs::path& path) {
@@ -207,9 +203,7 @@ bool is_compressed(std::string_view head) {
 }
 
 Unpacked unpack_stream(const fs::path& path, const std::string& name) {
-  if (path == "-" && ::isatty(STDIN_FILENO) != 0) {
-    throw Error("standard input is a terminal", "pipe a model in, or give its path in place of -");
-  }
+  if (path == "-" && ::isatty(STDIN_FILENO) != 0) throw failure("standard_input_is_terminal");
   Unpacked unpacked = temporary_place("stdin");
   copy_unpacked(path, name, unpacked.path);
   return unpacked;

@@ -9,6 +9,7 @@
 #include <system_error>
 #include <vector>
 
+#include "core/command_files.h"
 #include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
 #include "pipefit/read/poplar.h"
@@ -131,6 +132,8 @@ std::string model_name(const fs::path& file) {
 }
 
 SizedModel read_files(const NamedFile& file, const NamedFile& debug) {
+  declare_input(file.path);
+  declare_input(debug.path);
   SizedModel model{{.name = model_name(file.name), .format = "poplar", .allocation = Allocation::fixed},
                    {.backend = "poplar", .names = ScopeNames::debug_names, .marks_inputs = false}};
   Profile& profile = model.profile;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <utility>
 
 #include "core/task.h"
@@ -12,6 +11,7 @@
 #include "pipefit/core/text.h"
 #include "pipefit/runtime/npy.h"
 #include "pipefit/runtime/stages.h"
+#include "runtime/data/result_files.h"
 #include "runtime/planning.h"
 
 namespace pipefit {
@@ -84,11 +84,7 @@ bool starts_with_batch(std::span<const Tensor> parts, std::span<const NamedTenso
 }
 
 void write_outputs(StageContext& stage, const graph::ModelSplit& split, std::span<const NamedTensors> batches,
-                   const std::filesystem::path& folder) {
-  std::set<std::string> taken;
-  for (const graph::BoundaryTensor& tensor : split.tensors) {
-    if (tensor.is_output) taken.insert(tensor.name);
-  }
+                   const ResultFiles& files) {
   for (const graph::BoundaryTensor& tensor : split.tensors) {
     if (!tensor.is_output) continue;
     const std::vector<Tensor> parts = stage.receive(stage_of_output(tensor), kOutputTag, false);
@@ -98,7 +94,7 @@ void write_outputs(StageContext& stage, const graph::ModelSplit& split, std::spa
                       "another, which may differ from the result for the whole batch",
                       tensor.name, parts.size()));
     }
-    write_npy(folder / output_file_name(tensor.name, taken), parts);
+    write_npy(files.at(tensor.name), parts);
   }
 }
 
@@ -115,7 +111,7 @@ std::string run_fingerprint(const graph::ModelSplit& split, const PipelineOption
 }
 
 void run_stage(StageContext& stage, const graph::ModelSplit& split, std::span<const NamedTensors> batches,
-               const PipelineOptions& options) {
+               const PipelineOptions& options, const ResultFiles& files) {
   stage.require_agreement(run_fingerprint(split, options));
   const bool keeps_outputs = !options.output_folder.empty();
   if (keeps_outputs && stage.index() == 0) graph::make_folder(options.output_folder);
@@ -141,18 +137,23 @@ void run_stage(StageContext& stage, const graph::ModelSplit& split, std::span<co
 
   if (!keeps_outputs) return;
   for (std::vector<Tensor>& parts : results) stage.send(0, kOutputTag, std::move(parts));
-  if (stage.index() == 0) write_outputs(stage, split, batches, options.output_folder);
+  if (stage.index() == 0) write_outputs(stage, split, batches, files);
 }
 
 }  // namespace
 
 std::optional<RunReport> run_pipeline(const graph::ModelSplit& split, std::span<const NamedTensors> batches,
                                       const PipelineOptions& options) {
+  std::vector<std::string> kept;
+  for (const graph::BoundaryTensor& tensor : split.tensors) {
+    if (tensor.is_output && !options.output_folder.empty()) kept.push_back(tensor.name);
+  }
+  const ResultFiles files = declare_result_files(kept, options.output_folder);
   std::vector<std::optional<Bytes>> limits = options.limits;
   limits.resize(split.stages.size());
   std::optional<RunReport> report = run_stages(limits, [&, &callbacks = CallbackScope::current()](StageContext& stage) {
     const CallbackScope scope(callbacks);
-    run_stage(stage, split, batches, options);
+    run_stage(stage, split, batches, options, files);
   });
   if (report) report->micro_batches = options.micro_batches;
   return report;

@@ -1,33 +1,14 @@
 #include "runtime/session/node_times.h"
 
-#include <fmt/format.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
 
-#include "pipefit/core/error.h"
 #include "pipefit/core/file.h"
 #include "runtime/session/pinned_graph.h"
 
 namespace pipefit {
-
-ProfileFolder::ProfileFolder() {
-  std::error_code ignored;
-  std::string pattern = std::filesystem::temp_directory_path(ignored) / "pipefit-XXXXXX";
-  if (::mkdtemp(pattern.data()) == nullptr) {
-    throw Error(fmt::format("cannot create {}", pattern), "set TMPDIR to a writable folder");
-  }
-  path_ = pattern;
-}
-
-ProfileFolder::~ProfileFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
 
 std::vector<double> read_node_times(const std::filesystem::path& profile, int nodes) {
   // The profile counts whole microseconds and rounds down.

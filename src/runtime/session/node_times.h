@@ -5,20 +5,6 @@
 
 namespace pipefit {
 
-/// A private folder for ONNX Runtime's profile, removed with its contents.
-class ProfileFolder {
- public:
-  ProfileFolder();
-  ~ProfileFolder();
-  ProfileFolder(const ProfileFolder&) = delete;
-  ProfileFolder& operator=(const ProfileFolder&) = delete;
-
-  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-
- private:
-  std::filesystem::path path_;
-};
-
 /// The median seconds of each node, from ONNX Runtime's profile of a graph whose nodes are named by position and
 /// anchored. What ONNX Runtime added for a node (casts, the body of a function) counts towards it.
 std::vector<double> read_node_times(const std::filesystem::path& profile, int nodes);

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "core/failure.h"
+#include "core/temporary.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
 #include "pipefit/graph/extract.h"
@@ -118,7 +119,7 @@ struct Session::State {
   Ort::Env environment{ORT_LOGGING_LEVEL_FATAL, "pipefit"};
   Meter meter;
   MeteredAllocator allocator;
-  std::optional<ProfileFolder> profile_folder;
+  std::optional<ScratchFolder> profile_folder;
   int nodes = 0;
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "core/failure.h"
+#include "core/temporary.h"
 #include "pipefit/core/text.h"
 #include "pipefit/runtime/failure.h"
 #include "pipefit/runtime/stages.h"
@@ -25,20 +26,26 @@ namespace {
 using Limits = std::vector<std::optional<Bytes>>;
 using StageBody = std::function<void(StageContext&)>;
 
-/// Notes Ctrl-C and SIGTERM while it lives. A second signal ends the process at once.
+/// Notes Ctrl-C, SIGTERM and SIGHUP while it lives. A second signal ends the process at once.
 class InterruptWatch {
  public:
   InterruptWatch() {
+    const std::scoped_lock lock(mutex_);
+    if (watchers_++ > 0) return;
     signal_ = 0;
     struct sigaction action{};
-    action.sa_handler = [](int signal) { signal_ = signal; };
+    action.sa_handler = note;
     action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
-    ::sigaction(SIGINT, &action, &previous_interrupt_);
-    ::sigaction(SIGTERM, &action, &previous_terminate_);
+    for (const int signal : kSignals) {
+      ::sigaction(signal, nullptr, &previous_.at(signal));
+      const bool under_nohup = signal == SIGHUP && previous_.at(signal).sa_handler == SIG_IGN;
+      if (!under_nohup) ::sigaction(signal, &action, nullptr);
+    }
   }
   ~InterruptWatch() {
-    ::sigaction(SIGINT, &previous_interrupt_, nullptr);
-    ::sigaction(SIGTERM, &previous_terminate_, nullptr);
+    const std::scoped_lock lock(mutex_);
+    if (--watchers_ > 0) return;
+    for (const int signal : kSignals) ::sigaction(signal, &previous_.at(signal), nullptr);
   }
   InterruptWatch(const InterruptWatch&) = delete;
   InterruptWatch& operator=(const InterruptWatch&) = delete;
@@ -46,9 +53,19 @@ class InterruptWatch {
   static int signal() { return signal_; }
 
  private:
-  static inline std::atomic<int> signal_ = 0;  // A handler can reach nothing but a static.
-  struct sigaction previous_interrupt_{};
-  struct sigaction previous_terminate_{};
+  static constexpr std::array kSignals = {SIGINT, SIGTERM, SIGHUP};
+
+  /// The second signal goes to the program's own handler, which removes temporary files.
+  static void note(int signal) {
+    signal_ = signal;
+    if (previous_.at(signal).sa_handler != SIG_IGN) ::sigaction(signal, &previous_.at(signal), nullptr);
+  }
+
+  // A handler can reach nothing but statics.
+  static inline std::atomic<int> signal_ = 0;
+  static inline std::array<struct sigaction, NSIG> previous_{};
+  static inline std::mutex mutex_;
+  static inline int watchers_ = 0;  ///< Runs on several threads share the handlers.
 };
 
 /// The exception being handled, as an Error of the same kind that names the stage.
@@ -184,6 +201,7 @@ std::vector<StageReport> run_as_rank(int rank, const Limits& limits, const Stage
     });
   } catch (const Error& error) {
     // Returning would leave the other ranks waiting for this one.
+    remove_all_temporaries();
     transport->abort(report_failure(error));
     throw;
   }

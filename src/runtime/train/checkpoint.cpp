@@ -1,6 +1,7 @@
 #include "runtime/train/checkpoint.h"
 
 #include <fmt/format.h>
+#include <zlib.h>
 
 #include <bit>
 #include <cstring>
@@ -18,6 +19,7 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 constexpr std::string_view kCheckpointFormat = "pipefit-checkpoint";
 constexpr std::string_view kCheckpointVersion = "1";
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
+constexpr const char* kChecksum = "checksum";
 
 std::string_view type_name(std::int32_t type) {
   switch (type) {
@@ -27,6 +29,8 @@ std::string_view type_name(std::int32_t type) {
       return "F16";
     case onnx::TensorProto::BFLOAT16:
       return "BF16";
+    case onnx::TensorProto::UINT32:
+      return "U32";
     default:
       return "F32";
   }
@@ -53,6 +57,23 @@ StateEntry losses_entry(std::size_t steps) {
   throw failure("checkpoint_damaged", {path.string()});
 }
 
+std::uint32_t continue_checksum(std::uint32_t checksum, std::string_view bytes) {
+  if (bytes.empty()) return checksum;  // zlib starts afresh at a null pointer.
+  return static_cast<std::uint32_t>(::crc32_z(checksum, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
+}
+
+/// Holds no more than a piece of the file in memory.
+bool ends_with_its_checksum(const MappedFile& file) {
+  constexpr std::size_t kPiece = std::size_t{8} << 20;
+  std::uint32_t checksum = 0;
+  const std::string_view content = file.bytes().substr(0, file.bytes().size() - sizeof(checksum));
+  for (std::size_t at = 0; at < content.size(); at += kPiece) {
+    checksum = continue_checksum(checksum, content.substr(at, kPiece));
+    file.release(content.substr(at, kPiece));
+  }
+  return file.bytes().ends_with(as_text(std::as_bytes(std::span(&checksum, 1))));
+}
+
 /// The settings that the file has another value for.
 std::vector<std::string> differences(const nlohmann::json& metadata,
                                      const std::map<std::string, std::string>& settings) {
@@ -73,6 +94,7 @@ CheckpointWriter::CheckpointWriter(const std::filesystem::path& path, const RunI
   metadata.update(identity.expected);
   metadata["format"] = kCheckpointFormat;
   metadata["version"] = kCheckpointVersion;
+  metadata[kChecksum] = "crc32";
   metadata["steps"] = std::to_string(losses.size());
   Bytes offset = 0;
   const auto describe = [&](const StateEntry& entry) {
@@ -85,15 +107,26 @@ CheckpointWriter::CheckpointWriter(const std::filesystem::path& path, const RunI
   for (const SharedParameter& parameter : parameters) {
     for (const StateEntry& entry : parameter.state) describe(entry);
   }
+  describe({kChecksum, {onnx::TensorProto::UINT32, {1}}});
   std::string text = header.dump();
   text.append((kLengthBytes - text.size() % kLengthBytes) % kLengthBytes, ' ');
   const std::uint64_t length = text.size();
-  file_.write(as_text(std::as_bytes(std::span(&length, 1))));
-  file_.write(text);
-  file_.write(as_text(std::as_bytes(losses)));
+  write(as_text(std::as_bytes(std::span(&length, 1))));
+  write(text);
+  write(as_text(std::as_bytes(losses)));
 }
 
-void CheckpointWriter::append(const Tensor& tensor) { file_.write(as_text(tensor.bytes())); }
+void CheckpointWriter::append(const Tensor& tensor) { write(as_text(tensor.bytes())); }
+
+void CheckpointWriter::commit() {
+  file_.write(as_text(std::as_bytes(std::span(&checksum_, 1))));
+  file_.commit();
+}
+
+void CheckpointWriter::write(std::string_view bytes) {
+  checksum_ = continue_checksum(checksum_, bytes);
+  file_.write(bytes);
+}
 
 CheckpointReader::CheckpointReader(const std::filesystem::path& path, const RunIdentity& identity,
                                    const std::vector<SharedParameter>& parameters)
@@ -112,6 +145,9 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path, const RunI
       refuse_checkpoint(path,
                         fmt::format("it has version {} of the format, not {}", printable(version), kCheckpointVersion),
                         "use the release of pipefit that wrote it");
+    }
+    if ((metadata.contains(kChecksum) || header.contains(kChecksum)) && !ends_with_its_checksum(file_)) {
+      throw failure("checkpoint_fails_checksum", {path.string()});
     }
     if (const auto names = differences(metadata, identity.required); !names.empty()) {
       throw failure("cannot_resume", {path.string(), fmt::format("it was written with another {}", list_some(names))});

@@ -1,7 +1,8 @@
 #pragma once
 
 // A checkpoint is a safetensors file whose metadata has the format's name and version. It names tensors and not stages,
-// so a run can resume under another plan.
+// so a run can resume under another plan. Its last tensor is the CRC-32 of all the bytes before it; files of the first
+// release have none.
 
 #include <cstddef>
 #include <cstdint>
@@ -31,10 +32,13 @@ class CheckpointWriter {
                    const std::vector<SharedParameter>& parameters);
 
   void append(const Tensor& tensor);
-  void commit() { file_.commit(); }
+  void commit();
 
  private:
+  void write(std::string_view bytes);
+
   AtomicFile file_;
+  std::uint32_t checksum_ = 0;
 };
 
 class CheckpointReader {

@@ -1,5 +1,7 @@
 // What can be read back from training: tensors by name, and the model with its new weights.
 
+#include "runtime/train/results.h"
+
 #include <fmt/format.h>
 
 #include <numeric>
@@ -52,15 +54,19 @@ NamedTensors fetch_tensors(const TrainingJob& job, std::span<const std::string> 
   return fetched;
 }
 
-void save_model(onnx::ModelProto model, const NamedTensors& weights, const WeightSource& source,
-                const std::filesystem::path& path) {
+std::filesystem::path weight_file_for(onnx::ModelProto& model, const std::filesystem::path& path) {
   Bytes total = 0;
   graph::for_each_stored_tensor(*model.mutable_graph(), [&](const onnx::TensorProto& tensor) {
     total = checked_add(total, graph::tensor_bytes(tensor));
   });
-  const std::filesystem::path data_path = path.string() + ".data";
+  return total > kMostInlineBytes ? path.string() + ".data" : "";
+}
+
+void save_model(onnx::ModelProto model, const NamedTensors& weights, const WeightSource& source,
+                const std::filesystem::path& path) {
+  const std::filesystem::path data_path = weight_file_for(model, path);
   std::optional<AtomicFile> data;
-  if (total > kMostInlineBytes) data.emplace(data_path);
+  if (!data_path.empty()) data.emplace(data_path);
   std::uint64_t offset = 0;
   std::unordered_set<const onnx::TensorProto*> top_level;
   for (const onnx::TensorProto& tensor : model.graph().initializer()) top_level.insert(&tensor);

@@ -12,11 +12,13 @@
 #include <memory>
 #include <utility>
 
+#include "core/command_files.h"
 #include "core/failure.h"
 #include "cost/schedule/actions.h"
 #include "pipefit/core/log.h"
 #include "pipefit/core/text.h"
 #include "runtime/train/checkpoint.h"
+#include "runtime/train/checkpoint_lock.h"
 #include "runtime/train/diagnosis.h"
 #include "runtime/train/numbers.h"
 #include "runtime/train/stage_passes.h"
@@ -36,6 +38,7 @@ struct Run {
   std::vector<Routing> routings;
   std::vector<SharedParameter> parameters;
   RunIdentity identity;
+  std::unique_ptr<const CheckpointLock> lock;
   std::unique_ptr<const CheckpointReader> resumed;
   std::string agreement;
 };
@@ -90,6 +93,7 @@ std::string hash_of_run(const Run& run) {
 void open_checkpoint(Run& run, bool speaks) {
   const CheckpointOptions& options = run.options.checkpoint;
   if (options.file.empty()) return;
+  if (speaks) run.lock = std::make_unique<CheckpointLock>(options.file);
   if (!std::filesystem::exists(options.file)) {
     if (!speaks) return;
     const AtomicFile can_be_written(options.file);
@@ -99,6 +103,7 @@ void open_checkpoint(Run& run, bool speaks) {
   if (!options.resume) {
     throw failure("checkpoint_exists", {options.file.string()});
   }
+  allow_update(options.file);
   run.resumed = std::make_unique<CheckpointReader>(options.file, run.identity, run.parameters);
   const auto done = std::ssize(run.resumed->losses());
   if (done > run.options.steps) {
