@@ -88,21 +88,26 @@ Plan cost_operation_ranges(const SavedPlan& saved, const Problem& problem, const
 SavedPlan read_saved_plan(const std::filesystem::path& path) {
   SavedPlan saved{.path = path == "-" ? "stdin" : path.string()};
   const nlohmann::json document = parse_plan(path, saved.path);
-  try {
-    document.at("model").at("name").get_to(saved.model_name);
-    document.at("model").at("fingerprint").get_to(saved.fingerprint);
-    document.at("dimensions").get_to(saved.dimensions);
-    document.at("options").get_to(saved.settings);
-    for (const nlohmann::json& entry : document.at("stages")) {
-      SavedPlan::Stage stage{.host = entry.value("device", "") == "cpu"};
-      entry.at("layer_from").get_to(stage.layer_from);
-      entry.at("layer_to").get_to(stage.layer_to);
-      if (entry.contains("operation_ranges")) entry["operation_ranges"].get_to(stage.operation_ranges);
-      saved.stages.push_back(std::move(stage));
+  const auto read = [&](const std::string& field, auto& value) {
+    try {
+      document.at(nlohmann::json::json_pointer(field)).get_to(value);
+    } catch (const nlohmann::json::exception& error) {
+      refuse_plan(saved.path, fmt::format("is not a whole plan: at {}, {}", field, json_fault(error)));
     }
-  } catch (const nlohmann::json::exception& error) {
-    const std::string_view what = error.what();
-    refuse_plan(saved.path, fmt::format("is not a whole plan: {}", trim(what.substr(what.find(']') + 1))));
+  };
+  read("/model/name", saved.model_name);
+  read("/model/fingerprint", saved.fingerprint);
+  read("/dimensions", saved.dimensions);
+  read("/options", saved.settings);
+  for (const nlohmann::json& entry : document.at("stages")) {
+    const std::string field = fmt::format("/stages/{}/", saved.stages.size());
+    SavedPlan::Stage& stage = saved.stages.emplace_back();
+    std::string device;
+    if (entry.contains("device")) read(field + "device", device);
+    stage.host = device == "cpu";
+    read(field + "layer_from", stage.layer_from);
+    read(field + "layer_to", stage.layer_to);
+    if (entry.contains("operation_ranges")) read(field + "operation_ranges", stage.operation_ranges);
   }
   if (saved.stages.empty()) refuse_plan(saved.path, "has no stages");
   return saved;

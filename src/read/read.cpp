@@ -3,7 +3,9 @@
 #include <system_error>
 #include <utility>
 
+#include "core/command_files.h"
 #include "pipefit/core/file.h"
+#include "pipefit/core/regex.h"
 #include "pipefit/profile/saved.h"
 #include "read/input/diagnose.h"
 #include "read/input/unpack.h"
@@ -43,6 +45,16 @@ ParsedModel open_plain(const std::filesystem::path& path, const std::string& nam
   throw unrecognised(input);
 }
 
+/// A dump holds each module in several forms. Only one is read, but all are part of the input.
+void declare_dumped_modules(const std::filesystem::path& folder) {
+  static const Regex dumped(R"(^module_\d+\..*\.(txt|pb)(\.gz|\.zstd?)?$)");
+  std::error_code ignored;
+  for (const std::filesystem::directory_entry& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename().string();
+    if (name.starts_with("module_") && dumped.search(name)) declare_input(entry.path());
+  }
+}
+
 /// The path is empty if the input can be read where it is.
 Unpacked unpack_if_needed(const std::filesystem::path& path, const std::string& name) {
   std::error_code ignored;
@@ -57,6 +69,7 @@ Unpacked unpack_if_needed(const std::filesystem::path& path, const std::string& 
 
 ParsedModel parse_model(const std::filesystem::path& path) {
   const std::string name = path == "-" ? "stdin" : path.string();
+  declare_dumped_modules(path);
   Unpacked unpacked = unpack_if_needed(path, name);
   ParsedModel model = open_plain(unpacked.path.empty() ? path : unpacked.path, name);
   model.name = name;

@@ -103,7 +103,7 @@ def test_however_it_is_spelled_linked_or_packed(pipefit, folder):
     ("kind", "patterns"),
     [
         ("poplar", ["profile.pop", "debug.cbor"]),
-        ("xla", ["*after_optimizations.txt", "*buffer-assignment.txt"]),
+        ("xla", ["*after_optimizations.txt", "*buffer-assignment.txt", "*.hlo.pb"]),
         ("checkpoint", ["config.json"]),
     ],
 )

@@ -105,3 +105,15 @@ def test_a_mistyped_path_is_no_hub_id(pipefit, tmp_path):
     (tmp_path / "models").mkdir()
     for path in ("models/llama", "exports/model.onnx", "a/b/c"):
         assert "hf download" not in pipefit("plan", path, cwd=tmp_path, code=2).stderr
+
+
+def test_a_plan_that_was_edited_wrongly_names_the_field(pipefit, model):
+    plan = pipefit.json("plan", model, "--devices", 2)
+    plan["stages"][1]["layer_to"] = None
+    assert "at /stages/1/layer_to" in pipefit("plan", model, "--plan", "-", input=json.dumps(plan), code=2).stderr
+
+
+@pytest.mark.parametrize(("start", "cause"), [("```json", "Markdown code block"), ("// BERT", "comment")])
+def test_pasted_text_names_what_is_in_the_way(pipefit, inputs, start, cause):
+    text = f"{start}\n{inputs['placement'][0].read_text()}"
+    assert cause in pipefit("plan", "-", input=text, code=2).stderr

@@ -7,6 +7,7 @@
 #include <set>
 #include <system_error>
 
+#include "core/command_files.h"
 #include "core/task.h"
 #include "graph/model/weight_files.h"
 #include "graph/split/split_files.h"
@@ -74,6 +75,7 @@ void refuse_replacing_sources(const Model& model, const fs::path& folder) {
     if (std::ranges::any_of(sources, [&](const fs::path& source) { return fs::equivalent(source, file, ignored); })) {
       throw Error(fmt::format("{} belongs to the model being split", file.string()), "choose another folder");
     }
+    refuse_if_input(file);
   }
 }
 

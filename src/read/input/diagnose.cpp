@@ -58,6 +58,8 @@ constexpr std::array kSignatures = {
     Signature{0, "<!DOCTYPE", "a web page", kDownload},
     Signature{0, "<!doctype", "a web page", kDownload},
     Signature{0, "<html", "a web page", kDownload},
+    Signature{0, "```", "a Markdown code block", "remove the lines of backticks around the text"},
+    Signature{0, "//", "text that starts with a comment, which JSON does not allow", "remove the comment"},
     Signature{0, "{", "JSON, but neither a model's config.json nor a placement workload", kFormats},
 };
 
