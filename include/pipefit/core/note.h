@@ -14,7 +14,7 @@ struct NoteValue;
 /// Something to tell the user, before it is put in words: {"fits_on_more_devices", {6, capacity}}.
 struct Note {
   std::string code;  ///< A key of a file in data/messages.
-  std::vector<NoteValue> values{};
+  std::vector<NoteValue> values;
   bool operator==(const Note& other) const;
 };
 
