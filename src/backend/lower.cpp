@@ -82,7 +82,11 @@ Problem lower(SizedModel model, const Request& request, PlanOptions& options) {
     problem.coded_notes.push_back({"one_micro_batch_in_flight"});
   }
   problem.rules = std::make_shared<const ProblemRules>(std::move(rules));
-  if (requested != nullptr && requested->constrain != nullptr) constrain(*requested, problem, options);
+  // Naming the model's own back end changes nothing: its rules are those of its emitter.
+  if (requested != nullptr && requested->constrain != nullptr &&
+      (requested->name != own || !request.deployment.emit.empty())) {
+    constrain(*requested, problem, options);
+  }
   return problem;
 }
 

@@ -1,6 +1,7 @@
 """What --emit prints, given to the frameworks themselves where they can run here."""
 
 import contextlib
+import copy
 import json
 import re
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import torch
 import transformers as hf
 from accelerate.utils.modeling import check_device_map
 from torch.distributed.pipelining import pipeline
+from torch.utils._pytree import tree_leaves
 
 SMALL = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 6, "num_attention_heads": 4}
 SMALL |= {"intermediate_size": 64, "max_position_embeddings": 64}
@@ -113,6 +115,131 @@ def test_the_documented_export_gives_a_split_that_torch_runs(pipefit, root, tmp_
     pipe = pipeline(model, mb_args=(example,), split_spec=split_spec_of(text))
     assert blocks_by_stage(pipe, "blocks") == [2, 2, 2]
     torch.testing.assert_close(pipe(example)[0], expected)
+
+
+class ConvBlock(torch.nn.Module):
+    """Its shortcut reads only the input, but is called last."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.norm1, self.conv1 = torch.nn.GroupNorm(4, inputs), torch.nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.norm2, self.conv2 = torch.nn.GroupNorm(4, outputs), torch.nn.Conv2d(outputs, outputs, 3, padding=1)
+        self.shortcut = torch.nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, image):
+        return self.conv2(self.norm2(self.conv1(self.norm1(image).relu())).relu()) + self.shortcut(image)
+
+
+class UNet(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = torch.nn.Conv2d(4, 16, 3, padding=1), torch.nn.Conv2d(16, 4, 3, padding=1)
+        self.down = torch.nn.ModuleList([ConvBlock(16, 32), ConvBlock(32, 64)])
+        self.middle = ConvBlock(64, 64)
+        self.up = torch.nn.ModuleList([ConvBlock(128, 32), ConvBlock(64, 16)])
+
+    def forward(self, image):
+        image, skips = self.stem(image), []
+        for block in self.down:
+            skips.append(block(image))
+            image = torch.nn.functional.avg_pool2d(skips[-1], 2)
+        image = self.middle(image)
+        for block in self.up:
+            image = block(torch.cat([torch.nn.functional.interpolate(image, scale_factor=2.0), skips.pop()], 1))
+        return self.head(image)
+
+
+def export(model, example, path, dynamo=True):
+    """With no two weights equal, as an exporter would merge them."""
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    torch.onnx.export(model.eval(), (example,), path, dynamo=dynamo)
+    return path
+
+
+def finest_plan(pipefit, path, framework):
+    """The plan that makes every cut which the framework allows."""
+    for devices in range(len(pipefit.json("layers", path)["layers"]), 0, -1):
+        process = pipefit("plan", path, "--devices", devices, "--emit", framework, "--format", "json", code=None)
+        if process.returncode == 0:
+            return json.loads(process.stdout)
+    raise AssertionError(process.stderr)
+
+
+def assert_weights_as_planned(plan, weights):
+    """An export also has a few small constants."""
+    assert [stage["roles"]["weights"] for stage in plan["stages"]] == pytest.approx(weights, abs=200)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_the_stages_of_a_unet_are_built_as_they_were_costed(pipefit, tmp_path, dynamo):
+    model, example = UNet(), torch.randn(2, 4, 16, 16)
+    path = export(model, example, tmp_path / "unet.onnx", dynamo)
+
+    plan = finest_plan(pipefit, path, "accelerate")
+    device_map, weights = json.loads(plan["emit"]["text"]), [0] * len(plan["stages"])
+    for name, parameter in model.named_parameters():
+        (device,) = [device for key, device in device_map.items() if f"{name}.".startswith(f"{key}.")]
+        weights[device] += parameter.nbytes
+    assert_weights_as_planned(plan, weights)
+
+    plan, weights = finest_plan(pipefit, path, "poptorch"), []
+
+    def begin_block(module, user_id, ipu_id):
+        module.register_forward_pre_hook(lambda *_: weights.append(0), prepend=True)
+
+    def count(module, _):
+        weights[-1] += sum(parameter.nbytes for parameter in module.parameters(recurse=False))
+
+    marked = copy.deepcopy(model)
+    for module in list(marked.modules())[1:]:
+        if list(module.parameters(recurse=False)):
+            module.register_forward_pre_hook(count)
+    exec(plan["emit"]["text"], {"model": marked, "poptorch": SimpleNamespace(BeginBlock=begin_block)})
+    marked(example)
+    assert_weights_as_planned(plan, weights)
+
+    plan = finest_plan(pipefit, path, "torch")
+    split_spec = split_spec_of(plan["emit"]["text"])
+    assert "middle.norm1" in split_spec
+    pipe = pipeline(model, mb_args=(example,), split_spec=split_spec)
+    stages = [pipe.get_stage_module(stage) for stage in range(pipe.num_stages)]
+    assert_weights_as_planned(plan, [sum(each.nbytes for each in stage.parameters()) for stage in stages])
+
+    # Pooling has no weights, but decides what crosses a cut. Skips pass through no stage before the second.
+    sent = []
+    for stage in stages[:2]:
+        stage.register_forward_hook(lambda _, __, out: sent.append(sum(t.nbytes for t in tree_leaves(out))))
+    pipe(example)
+    assert [stage["bytes_out"] for stage in plan["stages"][:2]] == sent
+
+
+class RepeatedHead(Tower):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Conv1d(16, 16, 1)
+
+    def forward(self, features):
+        hidden = self.stem(features)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.head(self.head(hidden[..., None]).relu())
+
+
+def test_a_module_that_is_called_twice_marks_no_stage(pipefit, tmp_path):
+    model, example = RepeatedHead(), torch.randn(2, 4)
+    plan = finest_plan(pipefit, export(model, example, tmp_path / "model.onnx"), "torch")
+    pipe = pipeline(model, mb_args=(example,), split_spec=split_spec_of(plan["emit"]["text"]))
+    assert pipe.num_stages == len(plan["stages"]) == 7
+
+
+@pytest.mark.parametrize("framework", ["torch", "poptorch"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_cut_that_unties_a_weight_is_noted(pipefit, tmp_path, framework, tied):
+    hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, tie_word_embeddings=tied)).save_pretrained(tmp_path)
+    for devices in (1, 2):
+        notes = " ".join(pipefit.json("plan", tmp_path, "--devices", devices, "--emit", framework)["notes"])
+        assert ("unties it: model.embed_tokens.weight" in notes) == (tied and devices > 1)
 
 
 @pytest.mark.parametrize("name", MODELS)

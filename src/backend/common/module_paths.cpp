@@ -4,7 +4,9 @@
 #include <array>
 #include <optional>
 
+#include "backend/common/call_order.h"
 #include "backend/common/cuts.h"
+#include "backend/common/weight_placement.h"
 #include "pipefit/core/text.h"
 #include "pipefit/profile/data_flow.h"
 
@@ -12,9 +14,6 @@ namespace pipefit::backend {
 namespace {
 
 constexpr std::string_view kSeparators = "./";
-
-// An exporter adds small constants of its own. A matrix of this size is a module's.
-constexpr std::int64_t kLeastMatrixElements = 4096;
 
 std::string_view first_attribute(std::string_view path) { return path.substr(0, path.find_first_of(kSeparators)); }
 
@@ -79,7 +78,9 @@ bool is_called_once(const Problem& problem, const DataFlow& flow, LayerId id) {
       if (profile.variables[input].float_bits == 0 && exported) continue;  // An exporter's constant.
       has_weights = true;
       const auto uses_it_alike = [&](OperationId other) {
-        return problem.layering.layer_of[other] != id && profile.operations[other].type == operation.type;
+        const Operation& alike = profile.operations[other];
+        const bool is_second_call = other != member && alike.phase == Phase::forward && alike.scope == operation.scope;
+        return (problem.layering.layer_of[other] != id || is_second_call) && alike.type == operation.type;
       };
       if (std::ranges::any_of(flow.consumers(input), uses_it_alike)) return false;
     }
@@ -101,17 +102,20 @@ void use_pytorch_paths(Problem& problem) {
   if (const auto child = find_wrapped_model(problem.profile)) strip_wrapper(problem, *child);
 }
 
-void cut_before_modules(Problem& problem) {
+void cut_before_modules(Problem& problem, const PlanOptions& options) {
   const DataFlow flow(problem.profile);
   auto& layers = problem.layering.layers;
-  problem.may_start_stage.clear();
   for (const LayerId id : layers.ids()) {
     if (!layers[id].block && !is_called_once(problem, flow, id)) layers[id].module.clear();
-    problem.may_start_stage.push_back(id.index() == 0 || !layers[id].module.empty());
   }
   if (std::ranges::all_of(layers, &std::string::empty, &Layer::module)) {
     refuse(problem, "no_module_paths_to_mark");
   }
+  follow_call_order(problem);
+  problem.may_start_stage.clear();
+  for (const LayerId id : layers.ids())
+    problem.may_start_stage.push_back(id.index() == 0 || !layers[id].module.empty());
+  note_untied_weights(problem, options);
 }
 
 bool is_within(std::string_view path, std::string_view module) {

@@ -1,11 +1,16 @@
 #include "backend/common/weight_placement.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <map>
+#include <set>
 #include <unordered_set>
 
 #include "backend/common/cuts.h"
 #include "backend/common/module_paths.h"
 #include "pipefit/core/text.h"
+#include "pipefit/profile/data_flow.h"
 
 namespace pipefit::backend {
 namespace {
@@ -48,7 +53,7 @@ std::vector<std::string> tied_modules(const Problem& problem, const Layer& layer
 void move_to_first_layer(Problem& problem, LayerId from, const std::vector<std::string>& modules, const Weights& tied) {
   Layering& layering = problem.layering;
   Layer& layer = layering.layers[from];
-  const auto has_moved = [&](OperationId id) { return id.valid() && layering.layer_of[id] == LayerId(0); };
+  IdVector<OperationId, LayerId> layer_of = layering.layer_of;
   std::unordered_set<VariableId> moved_values = tied;
   for (const OperationId id : layer.operations) {
     const Operation& operation = problem.profile.operations[id];
@@ -56,27 +61,64 @@ void move_to_first_layer(Problem& problem, LayerId from, const std::vector<std::
     const bool follows =
         std::ranges::none_of(layer.modules, holds_it) && operation.phase != Phase::backward &&
         std::ranges::any_of(operation.inputs, [&](VariableId input) { return moved_values.contains(input); });
-    if (!std::ranges::any_of(modules, holds_it) && !follows && !has_moved(operation.forward)) continue;
-    layering.layer_of[id] = LayerId(0);
-    layering.reason[id] = "tied to the embedding";
-    layering.layers[LayerId(0)].operations.push_back(id);
+    const bool forward_has_moved = operation.forward.valid() && layer_of[operation.forward] == LayerId(0);
+    if (!std::ranges::any_of(modules, holds_it) && !follows && !forward_has_moved) continue;
+    layer_of[id] = LayerId(0);
     moved_values.insert(operation.outputs.begin(), operation.outputs.end());
   }
-  std::ranges::sort(layering.layers[LayerId(0)].operations);
-  std::erase_if(layer.operations, has_moved);
   for (const std::string& module : modules) {
     std::erase(layer.modules, module);
     layering.layers[LayerId(0)].modules.push_back(module);
   }
   if (layer.modules.empty()) problem.may_start_stage[from.index()] = false;
-  if (layer.operations.empty()) {  // A layer is never empty.
-    layer.operations.push_back(problem.profile.operations.add({.name = layer.name, .type = "Identity"}));
-    layering.layer_of.add(from);
-    layering.reason.add("stands for a layer that runs with the embedding");
-  }
+  move_operations(problem, layer_of, "tied to the embedding");
 }
 
 }  // namespace
+
+void move_operations(Problem& problem, const IdVector<OperationId, LayerId>& layer_of, std::string_view reason) {
+  Layering& layering = problem.layering;
+  for (Layer& layer : layering.layers) layer.operations.clear();
+  for (const OperationId id : layer_of.ids()) {
+    if (layer_of[id] != layering.layer_of[id]) layering.reason[id] = reason;
+    layering.layer_of[id] = layer_of[id];
+    layering.layers[layer_of[id]].operations.push_back(id);
+  }
+  for (const LayerId id : layering.layers.ids()) {
+    Layer& layer = layering.layers[id];
+    if (!layer.operations.empty()) continue;
+    layer.operations.push_back(problem.profile.operations.add({.name = layer.name, .type = "Identity"}));
+    layering.layer_of.add(id);
+    layering.reason.add("stands for a layer that runs elsewhere");
+  }
+}
+
+void note_untied_weights(Problem& problem, const PlanOptions& options) {
+  if (options.devices == 1) return;
+  const Profile& profile = problem.profile;
+  const auto& layers = problem.layering.layers;
+  const DataFlow flow(profile);
+  std::map<std::pair<LayerId, LayerId>, std::vector<std::string>> shared;  // By their first and last readers.
+  for (const VariableId id : profile.variables.ids()) {
+    const Variable& weight = profile.variables[id];
+    // Exporters merge the equal biases and scales of a model that is not trained yet.
+    if (!weight.trainable || weight.elements < kLeastMatrixElements) continue;
+    std::set<LayerId> readers;
+    for (const OperationId reader : flow.consumers(id)) {
+      if (profile.operations[reader].phase == Phase::forward) readers.insert(problem.layering.layer_of[reader]);
+    }
+    if (readers.size() > 1) shared[{*readers.begin(), *readers.rbegin()}].push_back(printable(weight.name));
+  }
+  std::vector<std::string> ties;
+  for (const auto& [readers, names] : shared) {
+    const auto [first, last] = readers;
+    const auto after = [&](LayerId id) { return problem.may_start_stage.begin() + id.index() + 1; };
+    if (std::find(after(first), after(last), true) == after(last)) continue;
+    ties.push_back(
+        fmt::format("{} ({} to {})", list_some(names, 2), printable(layers[first].name), printable(layers[last].name)));
+  }
+  if (!ties.empty()) problem.coded_notes.push_back({"cut_unties_weights", {list_some(ties, 3)}});
+}
 
 void keep_embedding_on_host(Problem& problem) {
   Profile& profile = problem.profile;

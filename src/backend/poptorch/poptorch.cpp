@@ -7,10 +7,10 @@
 namespace pipefit::backend {
 namespace {
 
-void constrain_poptorch(Problem& problem, const PlanOptions& /*options*/) {
+void constrain_poptorch(Problem& problem, const PlanOptions& options) {
   refuse_tensor_parallelism(problem);
   use_pytorch_paths(problem);
-  cut_before_modules(problem);
+  cut_before_modules(problem, options);
 }
 
 }  // namespace

@@ -7,9 +7,9 @@
 namespace pipefit::backend {
 namespace {
 
-void constrain_torch_pipelining(Problem& problem, const PlanOptions& /*options*/) {
+void constrain_torch_pipelining(Problem& problem, const PlanOptions& options) {
   use_pytorch_paths(problem);
-  cut_before_modules(problem);
+  cut_before_modules(problem, options);
 }
 
 }  // namespace

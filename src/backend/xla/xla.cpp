@@ -2,7 +2,10 @@
 
 #include "backend/backends.h"
 #include "backend/common/compiled.h"
+#include "backend/common/cuts.h"
 #include "backend/common/training.h"
+#include "backend/common/weight_placement.h"
+#include "backend/xla/parameters.h"
 
 namespace pipefit::backend {
 namespace {
@@ -21,6 +24,13 @@ void train_module(const TrainingStep& step) {
   has_backward_pass(step.profile) ? keep_finished_step(step) : estimate_training(step);
 }
 
+void constrain_jax(Problem& problem, const PlanOptions& options) {
+  if (rules_of(problem).model.backend != "xla") refuse(problem, "framework_needs_xla");
+  list_parameters(problem);
+  problem.may_start_stage.assign(problem.layering.layers.size(), true);
+  note_untied_weights(problem, options);
+}
+
 }  // namespace
 
 Backend xla() {
@@ -28,9 +38,12 @@ Backend xla() {
           .runs = "xla",
           .size = size_module,
           .add_training = train_module,
-          .cost_rules = [](const ModelTraits& traits) {
-            return CostRules{.allocator = &heap_allocator(traits.breadth_first), .pool_share = kJaxMemoryFraction};
-          }};
+          .cost_rules =
+              [](const ModelTraits& traits) {
+                return CostRules{.allocator = &heap_allocator(traits.breadth_first), .pool_share = kJaxMemoryFraction};
+              },
+          .emitter = "jax",
+          .constrain = constrain_jax};
 }
 
 }  // namespace pipefit::backend

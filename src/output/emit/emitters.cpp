@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "backend/backend.h"
 #include "core/failure.h"
+#include "core/names.h"
 #include "pipefit/core/text.h"
 
 namespace pipefit {
@@ -18,12 +18,16 @@ std::span<const Emitter> emitters() {
                                                             {"vllm", vllm_piece},
                                                             {"sglang", sglang_piece},
                                                             {"accelerate", accelerate_piece},
-                                                            {"llama.cpp", llama_cpp_piece}});
+                                                            {"llama.cpp", llama_cpp_piece},
+                                                            {"jax", jax_piece}});
   return kEmitters;
 }
 
 const Emitter& find_emitter(std::string_view name) {
-  return *std::ranges::find(emitters(), backend_of_emitter(name).emitter, &Emitter::name);
+  const auto found = std::ranges::find(emitters(), letters_and_digits(name),
+                                       [](const Emitter& each) { return letters_and_digits(each.name); });
+  if (found != emitters().end()) return *found;
+  throw failure("unknown_framework", {printable(name), list_names(emitters(), &Emitter::name)});
 }
 
 std::string emit_plan(const Emitter& emitter, const Problem& problem, const Plan& plan) {

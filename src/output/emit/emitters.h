@@ -28,6 +28,10 @@ namespace emit {
 
 Piece layers_per_ipu_piece, llama_cpp_piece, megatron_piece, sglang_piece, vllm_piece;  // In block_counts.cpp.
 Piece accelerate_piece, poptorch_piece, torch_piece;                                    // In module_names.cpp.
+Piece jax_piece;                                                                        // In jax.cpp.
+
+/// Quoted so that JSON and Python both read the same text.
+std::string string_literal(std::string_view text);
 
 inline bool is_last(const Schedule& schedule, int stage) { return stage + 1 == schedule.stages(); }
 

@@ -13,9 +13,6 @@
 namespace pipefit::emit {
 namespace {
 
-/// Quoted so that JSON and Python both read the same text.
-std::string string_literal(std::string_view text) { return compact_json_text(Json(text)); }
-
 bool is_python_name(std::string_view text) {
   constexpr std::string_view kKeywords =
       " False None True and as assert async await break class continue def del elif else except finally for from"
@@ -42,6 +39,8 @@ std::string module_expression(const std::string& path) {
 }
 
 }  // namespace
+
+std::string string_literal(std::string_view text) { return compact_json_text(Json(text)); }
 
 std::string poptorch_piece(const Problem& problem, const Schedule& schedule, int stage, LayerId first,
                            LayerId /*last*/) {
