@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx_exports import COMPARED, exported, feeds
@@ -188,3 +189,38 @@ def test_shapes_are_those_of_onnxs_operator_tests(pipefit):
     assert len(resolved) > 1500
     assert {name: (shapes.get(name), shape) for name, shape in resolved.items() if shapes.get(name) != shape} == {}
     assert [name for name in expected if name in unresolved and not UNKNOWABLE.search(name)] == []
+
+
+IMAGE, KERNEL = floats(1, 4, 6, 6), floats(2, 4, 3, 3)
+# An empty kernel is left to the unit tests: ONNX Runtime never returns from one.
+IMPOSSIBLE = [
+    ("Conv", [IMAGE, KERNEL], {"group": 0}, "no groups"),
+    ("Conv", [IMAGE, KERNEL], {"group": 2}, "8 channels, not 4"),
+    ("Conv", [IMAGE, floats(3, 2, 3, 3)], {"group": 2}, "3 filters in 2 groups"),
+    ("Conv", [IMAGE, KERNEL], {"kernel_shape": [1, 1]}, "kernel_shape"),
+    ("Conv", [IMAGE, floats(2, 4, 3)], {"kernel_shape": [3, 3]}, "wrong rank"),
+    ("Conv", [IMAGE, KERNEL], {"dilations": [-1, 1]}, "dilations"),
+    ("Conv", [IMAGE, KERNEL], {"strides": [1, -1]}, "strides"),
+    ("Conv", [IMAGE, KERNEL], {"auto_pad": "SAME"}, "auto_pad"),
+    ("ConvTranspose", [IMAGE, KERNEL], {}, "2 channels, not 4"),
+    ("ConvInteger", [bytes_(1, 4, 6, 6), bytes_(2, 3, 3, 3)], {}, "3 channels, not 4"),
+    ("QLinearConv", [bytes_(1, 4, 6, 6), *SCALE, bytes_(2, 3, 3, 3), *SCALE, *SCALE], {}, "3 channels, not 4"),
+    ("FusedConv", [IMAGE, KERNEL], {"group": 2, "activation": "Relu", "domain": "com.microsoft"}, "channels"),
+    ("MaxPool", [IMAGE], {"kernel_shape": [2, 0]}, "kernel_shape"),
+    ("AveragePool", [IMAGE], {"kernel_shape": [-1, 2]}, "kernel_shape"),
+    ("LRN", [IMAGE], {"size": 0}, "size"),
+    ("RNN", [floats(2, 1, 3), floats(1, 4, 3), floats(1, 4, 4)], {"hidden_size": 0}, "hidden_size"),
+    ("RNN", [floats(2, 1, 3), floats(1, 4, 3), floats(1, 4, 4)], {"hidden_size": 4, "direction": "up"}, "direction"),
+]
+
+
+@pytest.mark.parametrize(("operator", "arrays", "attributes", "cause"), IMPOSSIBLE)
+def test_a_node_that_onnx_runtime_cannot_run_is_refused(pipefit, tmp_path, operator, arrays, attributes, cause):
+    tensors = [numpy_helper.from_array(array, f"in_{i}") for i, array in enumerate(arrays)]
+    node = helper.make_node(operator, [tensor.name for tensor in tensors], ["y"], **attributes)
+    graph = helper.make_graph([node], "impossible", [], [onnx.ValueInfoProto(name="y")], tensors)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), tmp_path / "model.onnx")
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {})
+    assert re.search(f"cannot run on .*{cause}", pipefit("summary", tmp_path / "model.onnx", code=2).stderr)

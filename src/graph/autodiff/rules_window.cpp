@@ -44,10 +44,6 @@ std::span<const std::int64_t> spatial(const Dims& dims) {
 Window read_window(const Site& s, const Dims& wide, const Dims& narrow, Dims kernel) {
   const onnx::NodeProto& node = s.node();
   const std::size_t axes = kernel.size();
-  // ONNX's shape inference lets these through.
-  if (wide.size() != axes + 2 || narrow.size() != axes + 2) s.refuse("with a kernel of the wrong rank");
-  if (std::ranges::any_of(kernel, [](std::int64_t size) { return size < 1; })) s.refuse("with an empty kernel");
-  if (get_int(node, "group", 1) < 1) s.refuse("with no groups");
   const auto setting = [&](std::string_view name, std::size_t count, std::int64_t fallback) {
     Dims values = get_ints(node, name);
     values.resize(count, fallback);

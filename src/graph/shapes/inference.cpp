@@ -13,6 +13,7 @@
 #include "core/failure.h"
 #include "graph/model/normalize.h"
 #include "graph/shapes/fold.h"
+#include "graph/shapes/preconditions.h"
 #include "graph/shapes/rules.h"
 #include "pipefit/graph/nodes.h"
 
@@ -287,6 +288,7 @@ void GraphInference::apply_rule(NodeView& node) {
   // ONNX Runtime keeps its first two layer normalisations in the standard domain.
   const bool early_norm = type == "SimplifiedLayerNormalization" || (type == "LayerNormalization" && opset < 17);
   if (domain == "com.microsoft" || (standard && early_norm)) rule = contrib_rule(type);
+  if (standard || rule != nullptr) check_attributes(*node.proto);
   if (rule != nullptr) {
     rule(node, schemas);
     return;

@@ -69,11 +69,11 @@ TEST_CASE("every operator without a rule is named, unless no gradient has to pas
   CHECK(fails_with("nothing to train", [&] { differentiate(model, {.freeze = "."}); }));
 }
 
-TEST_CASE("a convolution that cannot be computed is named") {
+TEST_CASE("a convolution that cannot be computed is refused before it is differentiated") {
   const auto refuses = [](std::string_view cause, const std::string& weight, const std::string& node) {
     const graph::Model model(
         parse_graph("bad (float[1,1,2,2] x) => (float[] y) <" + weight + "> { y = " + node + "(x, w) }"));
-    return fails_with(cause, [&] { differentiate(model, {}); });
+    return fails_with(cause, [&] { graph::infer_shapes(model, {}); });
   };
   for (const std::string type : {"Conv", "ConvTranspose"}) {
     CHECK(refuses(type + " with an empty kernel", "float[1,1,1,0] w = {}", type + "<kernel_shape=[1,1]>"));
