@@ -196,7 +196,7 @@ def test_safetensors(pipefit, tmp_path, model_type):
             stored += sum(tensors.get_tensor(name).nbytes for name in tensors.keys())  # noqa: SIM118
     summary = pipefit.json("summary", tmp_path, *SIZE)
     assert summary["roles"]["weights"] == stored
-    assert not any("not understood" in note for note in summary["notes"])
+    assert not any("not understood" in note or "contradicts" in note for note in summary["notes"])
     assert [block["cache"] for block in blocks_of(pipefit, tmp_path, *SIZE)] == cache_by_block(model)
 
     modules = {name for name, _ in model.named_modules()} | {"embed_out"}
@@ -234,3 +234,90 @@ def test_no_split_beats_the_maximum(pipefit, tmp_path, goal, dimension):
     assert fits(maximum["baseline"], vllm_default)
     assert not fits(maximum["baseline"] + 1, vllm_default)
     assert maximum["value"] > maximum["baseline"]
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "qwen3_next", "mistral"])
+def test_a_pooled_cache_has_state_and_a_window_for_each_sequence(pipefit, tmp_path, model_type):
+    model = build(tmp_path, model_type, (DESCRIBED | RECURRENT)[model_type])
+    model.save_pretrained(tmp_path)
+    pooled = ("--sequences", SEQUENCES, "--context", 4096, "--dim", f"cache_tokens={SEQUENCES * CONTEXT}")
+    assert [block["cache"] for block in blocks_of(pipefit, tmp_path, *pooled)] == cache_by_block(model)
+
+
+@pytest.mark.parametrize("model_type", [name for name in DESCRIBED if name != "gemma3"])
+def test_null_is_absent_where_transformers_gives_it_no_meaning(pipefit, root, tmp_path, model_type):
+    def sizes(settings):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | settings))
+        return pipefit.json("summary", tmp_path, "--context", 8192)["role_totals"]
+
+    meaningful = ("sliding_window", "q_lora_rank", "num_key_value_heads")
+    defaults = hf.AutoConfig.for_model(model_type).to_dict()
+    aliases = json.loads((root / "data/architectures.json").read_text())["aliases"]
+    nulls = {key: None for key in [*defaults, *aliases] if key != "model_type" and key not in meaningful}
+    assert sizes(nulls | {"torch_dtype": "bfloat16"}) == sizes({"dtype": "bfloat16"})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("llama", {"dtype": None, "torch_dtype": "bfloat16"}),
+        ("gemma3", {"dtype": None, "torch_dtype": "bfloat16", "text_config": GEMMA | {"dtype": None}}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"num_key_value_heads": None}),
+    ],
+)
+def test_null_means_what_it_does_to_transformers(pipefit, tmp_path, model_type, changes):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "dtype": "bfloat16"}))
+    edit_config(tmp_path, **DESCRIBED[model_type] | changes)
+    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(tmp_path))
+    assert pipefit.json("summary", tmp_path)["roles"]["weights"] == sum(weight.nbytes for weight in model.parameters())
+    assert [block["cache"] for block in blocks_of(pipefit, tmp_path, *SIZE)] == cache_by_block(model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "setting", "value"),
+    [
+        ("llama", "num_key_value_heads", 1),
+        ("llama", "num_key_value_heads", 8),
+        ("llama", "hidden_size", 256),
+        ("llama", "intermediate_size", 300),
+        ("llama", "vocab_size", 100),
+        ("qwen3", "head_dim", 8),
+        ("qwen3", "num_attention_heads", 4),
+        ("phi3", "num_key_value_heads", 1),
+        ("deepseek_v3", "kv_lora_rank", 16),
+        ("qwen3_moe", "num_experts", 3),
+        ("olmo2", "num_key_value_heads", 1),
+        ("olmo2", "hidden_size", 256),
+        ("olmo2", "num_hidden_layers", 4),
+    ],
+)
+def test_a_setting_that_contradicts_the_weights_is_named(pipefit, tmp_path, model_type, setting, value):
+    model = build(tmp_path, model_type, (DESCRIBED | OTHERS)[model_type])
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, **{setting: value})
+    notes = pipefit.json("summary", tmp_path)["notes"]
+    assert any("contradicts" in note and setting in note for note in notes)
+    assert [block["cache"] for block in blocks_of(pipefit, tmp_path, *SIZE)] == cache_by_block(model)
+
+
+def test_white_space_may_precede_a_header(pipefit, tmp_path):
+    header = b" \n\t" + json.dumps({"a": {"dtype": "F32", "shape": [3, 5], "data_offsets": [0, 60]}}).encode()
+    for path in (tmp_path / "model.safetensors", tmp_path / "blob"):
+        path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(60))
+        with safe_open(path, "pt") as tensors:
+            assert pipefit.json("summary", path)["roles"]["weights"] == tensors.get_tensor("a").nbytes
+
+
+def test_the_frozen_bytes_are_stated(pipefit, tmp_path):
+    model = build(tmp_path, "gemma3", DESCRIBED["gemma3"])
+    model.save_pretrained(tmp_path)
+    tower = [weight.nbytes for weight in model.model.vision_tower.parameters()]
+    notes = pipefit.json("plan", tmp_path, *SIZE, "--devices", 1, "--training", "--freeze", "vision")["notes"]
+    stated = re.search(rf"keeps {len(tower)} weights \(([\d.]+) KiB\)", " ".join(notes))
+    assert float(stated[1]) == pytest.approx(sum(tower) / 1024, rel=0.005)

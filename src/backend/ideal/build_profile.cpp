@@ -159,13 +159,20 @@ class ChainBuilder {
 void freeze(Profile& profile, const std::string& pattern) {
   const Regex regex(pattern);
   bool matched = false;
+  std::int64_t count = 0;
+  Bytes frozen = 0;
+  Bytes trained = 0;
   for (Variable& variable : profile.variables) {
-    if (variable.role != Role::weights || !regex.search(variable.name)) continue;
-    variable.trainable = false;
-    matched = true;
+    const bool matches = variable.role == Role::weights && regex.search(variable.name);
+    matched = matched || matches;
+    if (!variable.trainable) continue;
+    (matches ? frozen : trained) += variable.bytes;
+    count += matches ? 1 : 0;
+    variable.trainable = !matches;
   }
-  if (matched && std::ranges::any_of(profile.variables, &Variable::trainable)) return;
-  throw failure("freeze_matches_all_or_none", {printable(pattern), matched ? "every" : "no", profile.name});
+  if (!matched || trained == 0)
+    throw failure("freeze_matches_all_or_none", {printable(pattern), matched ? "every" : "no", profile.name});
+  profile.coded_notes.push_back({"weights_frozen", {count, frozen, trained}});
 }
 
 }  // namespace

@@ -129,8 +129,10 @@ Bytes cache_bytes(const BlockShape& shape, const Workload& work) {
   const std::int64_t kept = shape.window > 0 ? std::min(shape.window, work.context) : work.context;
   std::int64_t tokens = checked_multiply(sequences, kept);
   if (work.cache_tokens) {
-    sequences = divide_up(*work.cache_tokens, work.context);
-    tokens = (*work.cache_tokens / work.context * kept) + std::min(*work.cache_tokens % work.context, kept);
+    // The tokens form whole contexts, or are spread over all the sequences, each with a window of its own.
+    const std::int64_t pool = *work.cache_tokens;
+    tokens = std::max((pool / work.context * kept) + std::min(pool % work.context, kept), std::min(pool, tokens));
+    sequences = std::max(sequences, divide_up(pool, work.context));
   }
   const std::int64_t width = divide_up(shape.cached, kv_ways(shape, work)) + shape.cached_latent;
   const Bytes state =

@@ -57,6 +57,10 @@ void set_dimensions(const Model& model, const Dimensions& given, Workload& work)
   if (work.cache_tokens && *work.cache_tokens < work.context) {
     work.notes.push_back({"cache_below_one_sequence", {work.context}});
   }
+  const std::int64_t filled = divide_up(work.cache_tokens.value_or(0), work.context);
+  if (work.sequences > 1 && filled > work.sequences) {
+    work.notes.push_back({"cache_holds_more_sequences", {*work.cache_tokens, filled, work.context, work.sequences}});
+  }
 }
 
 void check_parallelism(const Model& model, const Workload& work) {

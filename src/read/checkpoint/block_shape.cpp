@@ -4,6 +4,7 @@
 #include <map>
 
 #include "pipefit/core/text.h"
+#include "read/checkpoint/contradictions.h"
 
 namespace pipefit::checkpoint {
 namespace {
@@ -77,6 +78,7 @@ class BlockReader {
     // An encoder-decoder's settings leave out its cross-attention.
     if ((stated && !model_.has_encoder) || shape_.key == 0) {
       read_stated_attention();
+      if (stated && !model_.has_encoder) prefer_stored_attention();
     } else if (shape_.heads > 0 && shape_.attended >= shape_.heads) {
       shape_.kv_heads = std::max<std::int64_t>(1, shape_.value / (shape_.attended / shape_.heads));
     }
@@ -95,6 +97,22 @@ class BlockReader {
     shape_.value = checked_multiply(shape_.kv_heads, value);
   }
 
+  void prefer_stored_attention() {
+    const auto stored = [&](Part part) { return stored_width(model_, unit_, part); };
+    if (shape_.heads == 0 || shape_.kv_heads == 0) return;
+    const std::int64_t stated = shape_.key;
+    if (const auto output = stored(Part::attention_out); output && *output != shape_.attended)
+      shape_.query = shape_.attended = *output;
+    if (const auto key = stored(Part::key)) {
+      shape_.value = stored(Part::value).value_or(*key == stated ? shape_.value : *key);
+      shape_.key = *key;
+    } else if (const auto fused = stored(Part::fused_qkv); fused && config_.is_described() && *fused > shape_.query) {
+      shape_.key = shape_.value = (*fused - shape_.query) / 2;
+    }
+    const std::int64_t head = std::max<std::int64_t>(1, shape_.query / shape_.heads);
+    if (shape_.key != stated) shape_.kv_heads = std::max<std::int64_t>(1, shape_.key / head);
+  }
+
   void read_latent_attention() {
     const std::int64_t rotated = setting("qk_rope_head_dim");
     const std::int64_t rank = setting("kv_lora_rank");
@@ -111,7 +129,7 @@ class BlockReader {
     shape_.value = shape_.attended + checked_multiply(shape_.heads, setting("qk_nope_head_dim"));
     shape_.latent = width(Part::latent_down);
     // Any keys beside the latent are those of a sparse-attention indexer.
-    if (rank > 0) shape_.cached_latent = rank + rotated + width(Part::key);
+    if (rank > 0) shape_.cached_latent = stored_latent_width(model_, unit_).value_or(rank + rotated) + width(Part::key);
   }
 
   void read_norms() {
@@ -149,8 +167,6 @@ class BlockReader {
       return;
     }
     shape_.window = read_window(kind);
-    const std::int64_t sharing = config_.number("num_kv_shared_layers");
-    if (sharing > 0 && unit_.index + sharing >= config_.number("num_hidden_layers")) shape_.cached = 0;
   }
 
   /// Mamba, gated delta networks and short convolutions.
@@ -188,6 +204,23 @@ class BlockReader {
   bool ignored_window_ = false;
 };
 
+/// Each of the last `num_kv_shared_layers` blocks reads the cache of the last block of its kind before them.
+void share_caches(Model& model) {
+  const std::int64_t sharing = model.config.number("num_kv_shared_layers");
+  const std::int64_t first_reader = model.config.number("num_hidden_layers") - sharing;
+  std::map<std::int64_t, std::size_t> last_by_window;
+  for (std::size_t place = 0; sharing > 0 && place < model.units.size(); ++place) {
+    Unit& unit = model.units[place];
+    if (!unit.in_decoder || unit.shape.cached == 0) continue;
+    if (unit.index < first_reader) {
+      last_by_window[unit.shape.window] = place;
+    } else if (const auto source = last_by_window.find(unit.shape.window); source != last_by_window.end()) {
+      unit.cache_source = source->second;
+      unit.shape.cached = 0;
+    }
+  }
+}
+
 }  // namespace
 
 void find_block_shapes(Model& model) {
@@ -205,6 +238,7 @@ void find_block_shapes(Model& model) {
     recurrent.push_back(std::to_string(unit.index));
     recurrent_kind = model.config.text("layer_types", unit.index);
   }
+  share_caches(model);
   for (const auto& [kind, blocks] : unknown) {
     model.cache_notes.push_back({"layer_kind_unknown", {printable(kind), list_some(blocks)}});
   }

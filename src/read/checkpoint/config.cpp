@@ -84,7 +84,7 @@ Config::Config(Json settings, std::string name) : name_(std::move(name)), settin
   for (const auto& [key, aliases] : architectures().at("aliases").items()) {
     for (const Json& alias : aliases) {
       const Json& value = raw(alias.get<std::string>());
-      if (!settings_.contains(key) && !value.is_null()) settings_[key] = Json(value);
+      if (raw(key).is_null() && !value.is_null()) settings_[key] = Json(value);
     }
   }
 }
@@ -92,7 +92,12 @@ Config::Config(Json settings, std::string name) : name_(std::move(name)), settin
 void Config::adopt(Json family) {
   family_ = std::move(family);
   const Json defaults = family_.value("defaults", Json::object());
-  for (const auto& [key, value] : defaults.items()) settings_.emplace(key, value);
+  const Json& meaningful = architectures().at("null_is_a_value");
+  for (const auto& [key, value] : defaults.items()) {
+    const bool is_off =
+        settings_.contains(key) && std::find(meaningful.begin(), meaningful.end(), key) != meaningful.end();
+    if (raw(key).is_null() && !is_off) settings_[key] = value;
+  }
 }
 
 Config Config::from_file(const std::filesystem::path& path, const std::string& name) {
@@ -107,7 +112,7 @@ Config Config::from_file(const std::filesystem::path& path, const std::string& n
     flatten(document[part], "", text);
     for (const auto& [key, value] : text.items()) {
       const bool outer_decides = is_any(key, {"model_type", "architectures", "tie_word_embeddings"}) || value.is_null();
-      if (!outer_decides || !settings.contains(key)) settings[key] = value;
+      if (!outer_decides || settings[key].is_null()) settings[key] = value;
     }
   }
   Config config(std::move(settings), name);

@@ -50,10 +50,10 @@ bool is_json_with(std::string_view head, std::initializer_list<std::string_view>
 bool is_index(std::string_view head) { return is_json_with(head, {"\"weight_map\""}); }
 bool is_gguf(std::string_view head) { return head.starts_with("GGUF"); }
 
-/// A length that fits in five bytes, then a JSON object.
+/// A length that fits in five bytes, then a JSON object, which white space may precede.
 bool is_safetensors(std::string_view head) {
   using namespace std::string_view_literals;
-  return head.size() > 8 && head.substr(5, 4) == "\0\0\0{"sv;
+  return head.size() > 8 && head.substr(5, 3) == "\0\0\0"sv && opens_header(head.substr(8));
 }
 
 /// The folder of the current revision, if this is a model's folder in the Hugging Face cache.
@@ -164,6 +164,11 @@ ModelFiles files_of_folder(const File& given) {
 }
 
 }  // namespace
+
+bool opens_header(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(" \t\n\r");
+  return first == std::string_view::npos ? !text.empty() : text[first] == '{';
+}
 
 File File::sibling(const std::string& file_name) const {
   return {path.parent_path() / file_name, (fs::path(name).parent_path() / file_name).string()};

@@ -40,4 +40,7 @@ void require_shards(const std::vector<File>& shards);
 /// Throws for an empty file or a Git LFS pointer.
 void require_whole_file(std::string_view bytes, const std::string& name);
 
+/// Whether a safetensors header may begin with this text.
+bool opens_header(std::string_view text);
+
 }  // namespace pipefit::checkpoint

@@ -7,6 +7,7 @@
 #include "pipefit/core/error.h"
 #include "pipefit/core/text.h"
 #include "read/checkpoint/block_shape.h"
+#include "read/checkpoint/contradictions.h"
 #include "read/checkpoint/gguf.h"
 #include "read/checkpoint/safetensors.h"
 #include "read/checkpoint/tensors_from_config.h"
@@ -124,8 +125,10 @@ Model load_model(const ModelFiles& files) {
   std::ranges::sort(model.weights, {}, &Weight::name);
   find_units(model);
   find_widths(model);
+  correct_hidden_size(model);
   model.compute_type = find_compute_type(model);
   find_block_shapes(model);
+  note_contradictions(model);
   add_caveats(model);
 
   StableHash hash;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -48,6 +49,7 @@ struct Unit {
   std::int64_t index = 0;            ///< Of a block in its list.
   bool in_decoder = false;
   BlockShape shape;
+  std::optional<std::size_t> cache_source;  ///< The earlier unit whose keys and values it reads, having none itself.
 };
 
 /// A checkpoint, before it is given a context, a precision or a degree of parallelism.

@@ -168,7 +168,8 @@ std::vector<Tensor> read_shard(const File& file) {
   const std::string_view bytes = mapped.bytes();
   require_whole_file(bytes, file.name);
   std::uint64_t length = 0;
-  if (bytes.size() <= sizeof length || bytes[sizeof length] != '{') refuse_file(file, "is not a safetensors file");
+  if (bytes.size() <= sizeof length || !opens_header(bytes.substr(sizeof length)))
+    refuse_file(file, "is not a safetensors file");
   std::memcpy(&length, bytes.data(), sizeof length);
   if (length > std::min<std::uint64_t>(kLargestHeader, bytes.size() - sizeof length)) {
     refuse_file(file, fmt::format("claims a header of {} bytes, but has {} in all (the limit is {})", length,
