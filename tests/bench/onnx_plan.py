@@ -1,5 +1,5 @@
 """Time and memory of `plan` on ONNX models: the corpus beside ONNX's own shape inference in Python, and generated
-models of up to 1,000 layers and 100,000 operations."""
+models of up to 100,000 operations, and of up to 3,000 layers in training."""
 
 import json
 import sys
@@ -49,13 +49,13 @@ def add_unit(graph: onnx.GraphProto, scope: str, states: str) -> str:
     return node("Add", states, node("Relu", mixed))
 
 
-def generate(path: Path, layers: int) -> None:
+def generate(path: Path, layers: int, units: str = "abcdefghij") -> None:
     shape = ["batch", "sequence", WIDTH]
     graph = helper.make_graph([], "stack", [helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)], [])
     graph.initializer.append(helper.make_tensor("heads", TensorProto.INT64, [2], [8, -1]))
     states = "x"
     for layer in range(layers):
-        for unit in "abcdefghij":
+        for unit in units:
             states = add_unit(graph, f"/model/layers.{layer}/{unit}", states)
     graph.output.append(helper.make_tensor_value_info(states, TensorProto.FLOAT, shape))
     path.write_bytes(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString())
@@ -72,6 +72,16 @@ def scaling_row(pipefit: Path, folder: Path, layers: int) -> list[object]:
     return [layers, operations, *figures, f"{run.megabytes / operations * 1000:.1f}", verdict(run.seconds < 2)]
 
 
+def training_row(pipefit: Path, folder: Path, layers: int) -> list[object]:
+    """`save` builds the backward pass and plans nothing, so it shows which part grows."""
+    path = folder / f"thin-{layers}.onnx"
+    generate(path, layers, "a")
+    sized = [path, "--dim=batch=2", "--dim=sequence=16"]
+    saved = measure([pipefit, "save", *sized, "-o", folder / "thin.pfit"], 3)
+    run = measure([pipefit, "plan", *sized, "--training", "--devices=4"], 3)
+    return [layers, *(f"{figure:.2f}" for figure in (saved.seconds, run.seconds, run.seconds / layers * 1000))]
+
+
 def main() -> None:
     arguments = argument_parser(__doc__).parse_args()
     corpus = arguments.shared / "corpus"
@@ -84,6 +94,10 @@ def main() -> None:
         print_table(
             ["Layers", "Operations", "s", "MB", "µs an operation", "kB an operation", "2 s on 64 devices"],
             [scaling_row(arguments.pipefit, Path(folder), layers) for layers in (125, 250, 500, 1000)],
+        )
+        print_table(
+            ["Layers in training", "s to differentiate", "s to plan", "ms a layer"],
+            [training_row(arguments.pipefit, Path(folder), layers) for layers in (375, 750, 1500, 3000)],
         )
 
 

@@ -22,6 +22,8 @@ std::string graph_fingerprint(const graph::Model& model);
 
 /// Of the forward and backward pass of one micro-batch. `training` was made from `model` at `dimensions`.
 Profile training_profile(const graph::TrainingGraph& training, const graph::Model& model, const Dimensions& dimensions);
+
+/// To plan with: it also trains the weights that no gradient reaches in the graph. See graph::PlannedGraph.
 Profile training_profile(const graph::Model& model, const Dimensions& dimensions, const TrainingRequest& request);
 
 }  // namespace pipefit

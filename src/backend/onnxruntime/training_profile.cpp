@@ -1,8 +1,11 @@
-
+#include <algorithm>
 #include <cstddef>
 #include <string>
 
 #include "backend/onnxruntime/profiles.h"
+#include "graph/autodiff/planned_graph.h"
+#include "pipefit/core/text.h"
+#include "pipefit/graph/tensor_data.h"
 #include "profile/live_ranges.h"
 
 namespace pipefit {
@@ -28,6 +31,65 @@ void mark_added_loss(Profile& profile, const graph::TrainingGraph& training, con
     profile.operations[OperationId(static_cast<std::size_t>(node))].forward =
         OperationId(static_cast<std::size_t>(last));
   }
+}
+
+/// What only other outputs need joins the operation whose result it reads. The layers then stay those of
+/// `pipefit train`, which can follow the plan.
+void mark_side_outputs(Profile& profile, const graph::PlannedGraph& planned) {
+  const graph::Model& whole = planned.training.shaped.model();
+  if (planned.own_loss == planned.training.loss.tensor) return;
+  const int loss = whole.tensor(*whole.find(planned.own_loss)).producer;
+  const auto producers = [&](int node) {
+    std::vector<OperationId> found;
+    for (const auto inputs : {whole.inputs(node), whole.implicit_inputs(node)}) {
+      for (const graph::TensorId id : inputs) {
+        if (id.valid() && whole.tensor(id).producer >= 0) found.emplace_back(whole.tensor(id).producer);
+      }
+    }
+    return found;
+  };
+  IdVector<OperationId, bool> is_needed(profile.operations.size());
+  is_needed[OperationId(loss)] = true;
+  for (int node = loss; node >= 0; --node) {
+    if (!is_needed[OperationId(node)]) continue;
+    for (const OperationId source : producers(node)) is_needed[source] = true;
+  }
+  const auto host_of = [&](OperationId id) {
+    return profile.operations[id].forward.valid() ? profile.operations[id].forward : id;
+  };
+  for (int node = 0; node < planned.training.forward_nodes; ++node) {
+    if (is_needed[OperationId(node)]) continue;
+    std::vector<OperationId> hosts = producers(node);
+    if (hosts.empty()) hosts.emplace_back(loss);
+    std::ranges::transform(hosts, hosts.begin(), host_of);
+    profile.operations[OperationId(node)].forward = std::ranges::max(hosts);
+  }
+}
+
+Bytes stored_bytes(const graph::Model& model, const std::vector<std::string>& weights) {
+  Bytes bytes = 0;
+  for (const std::string& name : weights)
+    bytes = checked_add(bytes, graph::tensor_bytes(*model.tensor(*model.find(name)).initializer));
+  return bytes;
+}
+
+void note_frozen(Profile& profile, const graph::TrainingGraph& training, const graph::Model& model) {
+  if (training.frozen.empty()) return;
+  Bytes trained = 0;
+  for (const Variable& variable : profile.variables) trained += variable.trainable ? variable.bytes : 0;
+  profile.coded_notes.push_back(
+      {"weights_frozen", {training.frozen.size(), stored_bytes(model, training.frozen), trained}});
+}
+
+/// With no backward pass: one is estimated for it later.
+Profile profile_to_estimate(const graph::PlannedGraph& planned, const graph::Model& model, const graph::Shapes& shapes,
+                            const Dimensions& dimensions) {
+  Profile profile = forward_profile(model, shapes);
+  record_dimensions(model, dimensions, profile);
+  for (const std::string& name : planned.training.frozen)
+    profile.variables[VariableId(model.find(name)->index())].trainable = false;
+  note_frozen(profile, planned.training, model);
+  return profile;
 }
 
 void mark_parameters(Profile& profile, const graph::TrainingGraph& training) {
@@ -58,6 +120,7 @@ Profile training_profile(const graph::TrainingGraph& training, const graph::Mode
   mark_added_loss(profile, training, model);
   mark_backward_operations(profile, training);
   mark_parameters(profile, training);
+  note_frozen(profile, training, model);
   set_live_ranges(profile);
   return profile;
 }
@@ -65,12 +128,23 @@ Profile training_profile(const graph::TrainingGraph& training, const graph::Mode
 Profile training_profile(const graph::Model& model, const Dimensions& dimensions, const TrainingRequest& request) {
   graph::TrainingSetup setup{.freeze = request.freeze};
   if (!request.loss.empty()) setup.loss = graph::parse_loss(request.loss);
-  const graph::TrainingGraph training =
-      graph::make_training_graph(model, graph::infer_shapes(model, dimensions), setup);
-  Profile profile = training_profile(training, model, dimensions);
+  const graph::Shapes shapes = graph::infer_shapes(model, dimensions);
+  const graph::PlannedGraph planned = graph::make_planned_graph(model, shapes, setup);
+  const graph::TrainingGraph& training = planned.training;
+  Profile profile = planned.trains_assumed ? training_profile(training, model, dimensions)
+                                           : profile_to_estimate(planned, model, shapes, dimensions);
+  mark_side_outputs(profile, planned);
+  std::vector<Note>& notes = profile.coded_notes;
   if (!setup.loss && training.loss.kind != graph::LossKind::graph) {
-    profile.coded_notes.push_back({"loss_assumed", {graph::name_of(training.loss.kind), training.loss.output}});
+    notes.push_back({"loss_assumed", {graph::name_of(training.loss.kind), training.loss.output}});
   }
+  if (!planned.assumed.empty()) {
+    notes.push_back(
+        {"weights_assumed_to_train",
+         {planned.assumed.size(), stored_bytes(model, planned.assumed), printable(list_some(planned.assumed))}});
+  }
+  if (!request.freeze.empty() && training.frozen.empty())
+    notes.push_back({"nothing_frozen", {printable(request.freeze)}});
   return profile;
 }
 

@@ -31,18 +31,37 @@ bool reads_varying(const onnx::NodeProto& node, const NameSet& varying) {
                              [&](std::string_view name) { return varying.contains(std::string(name)); });
 }
 
+/// Whether the gradients that have reached a node's outputs go on by its rule. Those of integers cannot.
+template <typename Reached>
+bool follows_rule(const onnx::NodeProto& node, const Tape& tape, const Reached& reached) {
+  const auto has_gradient = [&](const std::string& name) {
+    return reached.contains(name) && (tape.varying.contains(name) || !tape.assumed.contains(name));
+  };
+  return std::ranges::any_of(node.output(), has_gradient) && reads_varying(node, tape.varying);
+}
+
+bool rule_reaches(const onnx::NodeProto& node, int input, const Tape& tape) {
+  return tape.varying.contains(node.input(input)) && passes_gradient(node, input);
+}
+
+bool is_assumed(const onnx::NodeProto& node, int input, const Tape& tape) {
+  return tape.assumed.contains(node.input(input)) && is_operand(node, input);
+}
+
 /// Names every operator that lacks a rule at once, so that the user need not find them one by one.
-void require_rules(const Model& model, const std::string& loss, const NameSet& varying) {
+void require_rules(const Model& model, const std::string& loss, const Tape& tape) {
   NameSet reached{loss};
   std::set<std::string> types;
   const onnx::NodeProto* first = nullptr;
   for (int index = model.node_count() - 1; index >= 0; --index) {
     const onnx::NodeProto& node = model.node(index);
-    if (!any_in(node.output(), reached) || !reads_varying(node, varying)) continue;
+    if (!any_in(node.output(), reached)) continue;
+    const bool by_rule = follows_rule(node, tape, reached);
     for (int input = 0; input < node.input_size(); ++input) {
-      if (varying.contains(node.input(input)) && passes_gradient(node, input)) reached.insert(node.input(input));
+      if ((by_rule && rule_reaches(node, input, tape)) || is_assumed(node, input, tape))
+        reached.insert(node.input(input));
     }
-    if (find_rule(node) != nullptr) continue;
+    if (!by_rule || find_rule(node) != nullptr) continue;
     types.insert(is_standard(node) ? node.op_type() : node.domain() + "." + node.op_type());
     first = &node;
   }
@@ -53,17 +72,19 @@ void require_rules(const Model& model, const std::string& loss, const NameSet& v
 
 }  // namespace
 
-BackwardPass::BackwardPass(const ShapedModel& forward, bool fused, const NameSet& sources, NameSet requested)
+BackwardPass::BackwardPass(const ShapedModel& forward, bool fused, const NameSet& sources, NameSet requested,
+                           NameSet assumed)
     : editor_(forward, fused), partners_(static_cast<std::size_t>(forward.model().node_count())) {
   tape_.varying = varying_tensors(forward, sources);
   tape_.requested = std::move(requested);
+  tape_.assumed = std::move(assumed);
   std::iota(partners_.begin(), partners_.end(), 0);
   for (const onnx::NodeProto& node : forward.model().graph().node()) editor_.keep(node);
 }
 
 void BackwardPass::differentiate(const std::string& loss) {
   const Model& model = editor_.model();
-  require_rules(model, loss, tape_.varying);
+  require_rules(model, loss, tape_);
   const int last = model.tensor(*model.find(loss)).producer;
   editor_.begin_gradient(model.node(last));
   const ElementType element = editor_.value(loss).element;
@@ -83,10 +104,15 @@ void BackwardPass::visit(int node) {
   const onnx::NodeProto& forward = editor_.model().node(node);
   const bool reached =
       std::ranges::any_of(forward.output(), [&](const auto& name) { return tape_.gradients.contains(name); });
-  if (!reached || !reads_varying(forward, tape_.varying)) return;
+  if (!reached) return;
+  const bool by_rule = follows_rule(forward, tape_, tape_.gradients);
   if (partners_.back() != node) editor_.begin_gradient(forward);
   Site site(editor_, tape_, node);
-  find_rule(forward)->differentiate(site);
+  if (by_rule) find_rule(forward)->differentiate(site);
+  for (int input = 0; input < forward.input_size(); ++input) {
+    if (is_assumed(forward, input, tape_) && !(by_rule && rule_reaches(forward, input, tape_)))
+      pass_straight_through(site, input);
+  }
   credit_new_nodes(node);
 }
 

@@ -12,8 +12,9 @@ namespace pipefit::graph::autodiff {
 /// Appends the backward pass to a forward graph, and keeps track of which forward node each new node belongs with.
 class BackwardPass {
  public:
-  /// `sources` are the tensors whose gradients are wanted; `requested`, those that the caller named.
-  BackwardPass(const ShapedModel& forward, bool fused, const NameSet& sources, NameSet requested);
+  /// `sources` are the tensors whose gradients are wanted; `requested`, those that the caller named. Tape
+  /// explains `assumed`.
+  BackwardPass(const ShapedModel& forward, bool fused, const NameSet& sources, NameSet requested, NameSet assumed);
 
   /// Walks from the loss to the sources, applying each node's rule.
   void differentiate(const std::string& loss);

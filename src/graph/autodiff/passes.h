@@ -38,6 +38,24 @@ bool passes_gradient(const onnx::NodeProto& node, int input);
 /// `sources`, and the floating tensors that depend on them through operators that pass gradients.
 NameSet varying_tensors(const ShapedModel& source, NameSet sources);
 
+/// Whether the node computes with the input's values. It does not with a shape, a scale or a running average.
+bool is_operand(const onnx::NodeProto& node, int input);
+
+/// `tensors`, and those of any type that are computed from them, with a gradient or without.
+NameSet computed_from(const Model& model, NameSet tensors);
+/// `tensors`, and those from which they are computed.
+NameSet operands_behind(const Model& model, NameSet tensors);
+
+/// Terms of a loss that would reach these weights: the last floating tensors that are computed from them.
+std::vector<AddedLoss> side_losses(const ShapedModel& source, NameSet weights);
+
+/// The floating initialisers that are not scalars, in the model's order.
+struct Weights {
+  std::vector<std::string> free;
+  std::vector<std::string> frozen;
+};
+Weights sort_weights(const Model& model, const std::string& freeze);
+
 /// Makes `outputs` the graph's outputs, and drops the nodes and initialisers that they do not need.
 /// Returns the former index of each node that is left.
 std::vector<int> keep_only(onnx::ModelProto& model, std::span<const std::string> outputs);

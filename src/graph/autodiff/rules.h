@@ -33,6 +33,10 @@ const Rule* find_rule(const onnx::NodeProto& node);
 /// The gradient of any operator that only copies elements of its first input.
 void differentiate_copy(Site& site);
 
+/// Stands in for a gradient that the graph does not define. It has the memory of an estimator that stashes its input,
+/// as a clipped straight-through one does, but not its values.
+void pass_straight_through(Site& site, int input);
+
 /// The axes that a Reduce operator removes, ascending, or nothing if they depend on data.
 std::optional<Dims> reduced_axes(const ShapedModel& shaped, const onnx::NodeProto& node);
 

@@ -123,6 +123,8 @@ void Site::refuse(std::string_view variant) const {
 bool Site::is_cheap_to_redo(const std::string& name) const {
   std::string current = name;
   for (int length = 0; length < kLongestConversion; ++length) {
+    // Fake quantisation in a framework stashes its result.
+    if (tape_.assumed.contains(current) && !tape_.varying.contains(current)) return false;
     const onnx::NodeProto* node = editor_.producer(current);
     if (node == nullptr || (is_float8(editor_.value(current).element) && !quantizes_weight(editor_, *node))) {
       const auto id = editor_.model().find(current);

@@ -16,6 +16,8 @@ namespace pipefit::graph::autodiff {
 struct Tape {
   /// The tensors that depend on something whose gradient is wanted.
   NameSet varying;
+  /// The tensors that get a gradient even through an operator that passes none. See PlannedGraph.
+  NameSet assumed;
   /// The tensors whose gradients the caller named.
   NameSet requested;
   /// For each activation, the sum of the gradients from the consumers that were visited.

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "backend/onnxruntime/scopes.h"
+#include "graph/model/scopes.h"
 #include "pipefit/graph/nodes.h"
 #include "pipefit/stage/stage_model.h"
 #include "support/onnx_graphs.h"

@@ -1,4 +1,4 @@
-#include "backend/onnxruntime/scopes.h"
+#include "graph/model/scopes.h"
 
 #include <algorithm>
 #include <optional>
