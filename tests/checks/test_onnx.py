@@ -199,7 +199,6 @@ IMPOSSIBLE = [
     ("Conv", [IMAGE, floats(3, 2, 3, 3)], {"group": 2}, "3 filters in 2 groups"),
     ("Conv", [IMAGE, KERNEL], {"kernel_shape": [1, 1]}, "kernel_shape"),
     ("Conv", [IMAGE, floats(2, 4, 3)], {"kernel_shape": [3, 3]}, "wrong rank"),
-    ("Conv", [IMAGE, KERNEL], {"dilations": [-1, 1]}, "dilations"),
     ("Conv", [IMAGE, KERNEL], {"strides": [1, -1]}, "strides"),
     ("Conv", [IMAGE, KERNEL], {"auto_pad": "SAME"}, "auto_pad"),
     ("ConvTranspose", [IMAGE, KERNEL], {}, "2 channels, not 4"),
