@@ -39,6 +39,9 @@ class Allocator {
   [[nodiscard]] virtual bool is_by_tile() const { return false; }
   [[nodiscard]] virtual bool leaves_gaps() const { return false; }
 
+  /// A stage runs its operations in about the order that the whole program does.
+  [[nodiscard]] virtual bool keeps_order(const StageModel& /*model*/) const { return true; }
+
   // Exceptions to the holding rule.
 
   /// Temporaries may lie in this resident variable while it is idle.

@@ -67,6 +67,9 @@ class HeapAllocator final : public Allocator {
   [[nodiscard]] bool bound_is_exact(int /*in_flight*/) const override { return false; }
   [[nodiscard]] bool is_compiled() const override { return true; }
   [[nodiscard]] bool leaves_gaps() const override { return true; }
+  [[nodiscard]] bool keeps_order(const StageModel& model) const override {
+    return !heap::is_scheduled_for_memory(model.profile());
+  }
 
   /// A donated argument is idle from its last reader to the result that takes its place: never, if that reader makes
   /// the result.

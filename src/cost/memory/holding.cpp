@@ -26,6 +26,53 @@ bool shares_storage(const StageModel& model, VariableId id, bool handed_on) {
   return !handed_on || model.allocator().is_compiled() || variables[model.flow().root(id)].role == Role::cache;
 }
 
+Holding holding_in_order(const StageModel& model, const Timeline& timeline, VariableId id, const Uses& uses) {
+  const Profile& profile = model.profile();
+  const DataFlow& flow = model.flow();
+  const Allocator& allocator = model.allocator();
+  const Variable& variable = profile.variables[id];
+  const OperationId producer = flow.producer(id);
+  const bool produced = uses.produced != kNoPosition;
+  const std::size_t consumers = flow.consumers(id).size();
+  Holding holding{.bytes = variable.space == 0 && !variable.every_stage ? variable.bytes : 0,
+                  .received = producer.valid() && !produced && uses.read(),
+                  .sent = produced && uses.reader_count() < consumers};
+  if (is_resident(variable, producer) && variable.role != Role::input) {
+    holding.resident = true;
+    // Lent bytes cannot be added to those of their borrowers.
+    if (allocator.may_lend(model, id) || allocator.may_fuse_away(model, id)) holding.bytes = 0;
+    return holding;
+  }
+  if (allocator.is_seam(model, id)) {
+    // A seam is left to the allocator. If another fusion stores the same tensor, that copy crosses the cut instead.
+    if (variable.storage.valid()) holding.received = holding.sent = false;
+    holding.stash = uses.read_backward && profile.operations[producer].phase == Phase::forward &&
+                    (!produced || variable.role == Role::activations);
+    return holding;
+  }
+  if (!producer.valid() && variable.role == Role::scratch) {
+    holding.held = uses.needed;
+    return holding;
+  }
+  for (std::size_t pass = 0; pass < kPassCount; ++pass) {
+    if (uses.needed[pass].end != 0) holding.held[pass] = timeline.passes[pass];
+  }
+  if (produced) {
+    const std::size_t pass = pass_of(model, timeline.at[uses.produced]);
+    const bool handed_on = variable.is_result || uses.readers[pass] < consumers;
+    if (shares_storage(model, id, handed_on)) {
+      holding.shares = true;
+      holding.held = {};
+      return holding;
+    }
+    holding.held[pass] = {uses.produced, handed_on ? timeline.passes[pass].end : uses.needed[pass].end};
+  }
+  if (allocator.may_fuse_away(model, id)) holding.held = {};
+  holding.stash = uses.read_backward && (!producer.valid() || profile.operations[producer].phase == Phase::forward) &&
+                  allocator.is_stashed_apart(variable);
+  return holding;
+}
+
 }  // namespace
 
 Timeline::Timeline(const StageModel& model, std::span<const OperationId> operations)
@@ -91,49 +138,9 @@ std::vector<UsedVariable> collect_uses(const StageModel& model, std::span<const 
 }
 
 Holding holding_of(const StageModel& model, const Timeline& timeline, VariableId id, const Uses& uses) {
-  const Profile& profile = model.profile();
-  const DataFlow& flow = model.flow();
-  const Allocator& allocator = model.allocator();
-  const Variable& variable = profile.variables[id];
-  const OperationId producer = flow.producer(id);
-  const bool produced = uses.produced != kNoPosition;
-  const std::size_t consumers = flow.consumers(id).size();
-  Holding holding{.bytes = variable.space == 0 && !variable.every_stage ? variable.bytes : 0,
-                  .received = producer.valid() && !produced && uses.read(),
-                  .sent = produced && uses.reader_count() < consumers};
-  if (is_resident(variable, producer) && variable.role != Role::input) {
-    holding.resident = true;
-    // Lent bytes cannot be added to those of their borrowers.
-    if (allocator.may_lend(model, id) || allocator.may_fuse_away(model, id)) holding.bytes = 0;
-    return holding;
-  }
-  if (allocator.is_seam(model, id)) {
-    // A seam is left to the allocator. If another fusion stores the same tensor, that copy crosses the cut instead.
-    if (variable.storage.valid()) holding.received = holding.sent = false;
-    holding.stash = uses.read_backward && profile.operations[producer].phase == Phase::forward &&
-                    (!produced || variable.role == Role::activations);
-    return holding;
-  }
-  if (!producer.valid() && variable.role == Role::scratch) {
-    holding.held = uses.needed;
-    return holding;
-  }
-  for (std::size_t pass = 0; pass < kPassCount; ++pass) {
-    if (uses.needed[pass].end != 0) holding.held[pass] = timeline.passes[pass];
-  }
-  if (produced) {
-    const std::size_t pass = pass_of(model, timeline.at[uses.produced]);
-    const bool handed_on = variable.is_result || uses.readers[pass] < consumers;
-    if (shares_storage(model, id, handed_on)) {
-      holding.shares = true;
-      holding.held = {};
-      return holding;
-    }
-    holding.held[pass] = {uses.produced, handed_on ? timeline.passes[pass].end : uses.needed[pass].end};
-  }
-  if (allocator.may_fuse_away(model, id)) holding.held = {};
-  holding.stash = uses.read_backward && (!producer.valid() || profile.operations[producer].phase == Phase::forward) &&
-                  allocator.is_stashed_apart(variable);
+  Holding holding = holding_in_order(model, timeline, id, uses);
+  const bool is_temporary = uses.produced != kNoPosition && !holding.sent && !model.profile().variables[id].is_result;
+  if (is_temporary && !model.allocator().keeps_order(model)) holding.held = {};
   return holding;
 }
 
@@ -143,7 +150,7 @@ HeldVariables::HeldVariables(const StageModel& model, std::span<const OperationI
       holdings(variables.size()) {
   for (std::size_t entry = variables.size(); entry-- > 0;) {
     const UsedVariable& variable = variables[entry];
-    holdings[entry] = holding_of(model, timeline, variable.id, variable.uses);
+    holdings[entry] = holding_in_order(model, timeline, variable.id, variable.uses);
     if (holdings[entry].shares && variable.storage != kNoPosition) {
       variables[variable.storage].uses.merge(variable.uses.through_view());
     }

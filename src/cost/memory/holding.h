@@ -70,9 +70,10 @@ struct Holding {
   bool sent = false;
 };
 
+/// What a stage is certain to hold. If its allocator may reorder it, that leaves out its temporaries.
 Holding holding_of(const StageModel& model, const Timeline& timeline, VariableId id, const Uses& uses);
 
-/// How a set of operations holds each variable that it uses.
+/// How a set of operations holds each variable that it uses, if they run in the whole program's order.
 struct HeldVariables {
   HeldVariables(const StageModel& model, std::span<const OperationId> operations);
 

@@ -27,7 +27,7 @@ class StageBuffers {
     for (const Step& next : steps_of(profile_, flow_, set_, breadth_first)) add(next, ++step);
     reserve(step + 1);
     lend_allocations(buffers_, allocations_);
-    const Heap packed = pack_heap(buffers_);
+    const Heap packed = pack_heap(buffers_, is_scheduled_for_memory(profile_) ? kGpuAlignment : kCpuAlignment);
     layout_.temporaries = packed.bytes;
     for (std::size_t role = 0; role < kRoleCount; ++role) layout_.roles.values[role] += packed.fullest.values[role];
     layout_.roles[Role::scratch] +=
@@ -38,20 +38,17 @@ class StageBuffers {
  private:
   /// What a buffer is to the stage.
   struct Use {
-    VariableId variable;
+    VariableId variable;  ///< None for a copy that the stage adds.
     bool is_argument = false;
     bool leaves = false;
-    std::span<const VariableId> may_overwrite;  ///< Once a cut has freed them.
+    bool is_overwritten = false;
+    std::span<const VariableId> may_overwrite;  ///< If a cut or a new order lets them die as it is made.
+    std::uint32_t copy = kNoBuffer;             ///< Its readers take this instead.
   };
-
-  [[nodiscard]] bool is_view(VariableId id) const {
-    const Variable& variable = profile_.variables[id];
-    return variable.storage.valid() && variable.live.empty();
-  }
 
   /// The buffer that holds a variable; a new one is an argument until an operation says that it makes it.
   std::uint32_t buffer_of(VariableId id) {
-    while (is_view(id)) id = profile_.variables[id].storage;
+    while (is_view(profile_, id)) id = profile_.variables[id].storage;
     const auto [entry, is_new] = buffer_ids_.try_emplace(id, static_cast<std::uint32_t>(buffers_.size()));
     if (is_new) {
       const Variable& variable = profile_.variables[id];
@@ -61,20 +58,43 @@ class StageBuffers {
     return entry->second;
   }
 
+  /// The buffer that a step reads for a variable.
+  std::uint32_t read(VariableId id, std::uint32_t step) {
+    std::uint32_t buffer = buffer_of(id);
+    if (uses_[buffer].copy != kNoBuffer) buffer = uses_[buffer].copy;
+    buffers_[buffer].last = step;
+    return buffer;
+  }
+
+  void add_copy(VariableId source, std::uint32_t step) {
+    const std::uint32_t original = read(source, step);
+    uses_[original].copy = static_cast<std::uint32_t>(buffers_.size());
+    buffers_.push_back({.bytes = buffers_[original].bytes, .first = step, .last = step, .copies = original});
+    uses_.emplace_back();
+  }
+
   void add(const Step& next, std::uint32_t step) {
+    if (next.kind == Step::Kind::added_copy) {
+      add_copy(next.inputs.front(), step);
+    } else if (next.kind == Step::Kind::dropped_copy) {
+      const std::uint32_t original = buffer_of(next.inputs.front());
+      buffer_ids_[profile_.operations[next.operation].outputs.front()] = original;
+    } else {
+      add_operation(next, step);
+    }
+  }
+
+  void add_operation(const Step& next, std::uint32_t step) {
     const Operation& operation = profile_.operations[next.operation];
     decltype(Buffer::operands) operands;
-    for (const VariableId input : next.inputs) {
-      operands.push_back(buffer_of(input));
-      buffers_[operands.back()].last = step;
-    }
+    for (const VariableId input : next.inputs) operands.push_back(read(input, step));
     for (const VariableId output : operation.outputs) {
       const VariableId root = flow_.root(output);
       if (!flow_.producer(root).valid()) buffer_of(root);
       const std::uint32_t id = buffer_of(output);
       uses_[id].leaves |= profile_.variables[output].is_result || !set_.contains_all(flow_.consumers(output));
-      if (operation.type == kSeamType) uses_[id].may_overwrite = operation.touched;
-      if (is_view(output)) continue;
+      if (!operation.touched.empty() && flow_.producer(root).valid()) uses_[id].may_overwrite = operation.touched;
+      if (is_view(profile_, output)) continue;
       uses_[id].is_argument = false;
       Buffer& buffer = buffers_[id];
       buffer.first = buffer.last = step;
@@ -88,12 +108,18 @@ class StageBuffers {
     return static_cast<std::uint32_t>(allocations_.size() - 1);
   }
 
-  /// Lets a buffer take the place of an operand that it is the last to read.
+  /// Lets a buffer take the place of an operand that it is the last to read, instead of any that it took before.
   void reuse(std::uint32_t id, VariableId operand) {
+    while (operand.valid() && is_view(profile_, operand)) operand = profile_.variables[operand].storage;
     const auto found = buffer_ids_.find(operand);
-    if (found == buffer_ids_.end() || uses_[found->second].is_argument) return;
+    if (found == buffer_ids_.end()) return;
+    Use& use = uses_[found->second];
     const Buffer& earlier = buffers_[found->second];
-    if (earlier.first < earlier.last && earlier.last == buffers_[id].first) buffers_[id].reuses = found->second;
+    if (use.is_argument || use.is_overwritten || earlier.bytes != buffers_[id].bytes) return;
+    if (earlier.first == earlier.last || earlier.last != buffers_[id].first) return;
+    if (buffers_[id].reuses != kNoBuffer) uses_[buffers_[id].reuses].is_overwritten = false;
+    buffers_[id].reuses = found->second;
+    use.is_overwritten = true;
   }
 
   /// Gives arguments and results their allocations. An argument that is not donated is never lent, so it needs none.
@@ -106,6 +132,7 @@ class StageBuffers {
         layout_.roles[buffer.role] += buffer.bytes;
         continue;
       }
+      if (!uses_[id].variable.valid()) continue;
       if (uses_[id].leaves) {
         buffer.last = end;
         ++result_count;

@@ -5,6 +5,19 @@
 /// XLA's buffer assignment. pipefit/profile/heap_layout.h gives the rules, and says what a seam is.
 namespace pipefit::heap {
 
+/// The value of Profile::attributes[kScheduleAttribute] for a GPU program. A part of one is scheduled afresh, for the
+/// least memory, so Operation::touched has the inputs that a result may overwrite if they die there.
+inline constexpr const char* kLeastMemory = "least-memory";
+
+inline bool is_scheduled_for_memory(const Profile& profile) {
+  const auto found = profile.attributes.find(kScheduleAttribute);
+  return found != profile.attributes.end() && found->second == kLeastMemory;
+}
+
+inline bool is_view(const Profile& profile, VariableId id) {
+  return profile.variables[id].storage.valid() && profile.variables[id].live.empty();
+}
+
 inline bool is_seam_result(const Profile& profile, const DataFlow& flow, VariableId id) {
   return profile.variables[id].live.empty() && flow.producer(id).valid() &&
          profile.operations[flow.producer(id)].type == kSeamType;

@@ -11,8 +11,6 @@
 namespace pipefit::heap {
 namespace {
 
-constexpr Bytes kAlignment = 64;
-
 /// Both searches compare buffers in pairs. This bound on the comparisons keeps the time linear for a huge program.
 /// The largest buffers come first, so what is left when it runs out is small.
 std::int64_t comparison_budget(std::size_t buffers) { return 4'000'000 + (100 * static_cast<std::int64_t>(buffers)); }
@@ -62,7 +60,7 @@ class Placed {
   explicit Placed(std::uint32_t last_step) : periods_((last_step / kPeriod) + 1) {}
 
   /// Puts a chain in the tightest gap that is free for its whole life, and returns its end.
-  Bytes place(const Chain& chain, std::int64_t& budget) {
+  Bytes place(const Chain& chain, Bytes alignment, std::int64_t& budget) {
     const std::uint32_t first_period = chain.first / kPeriod;
     taken_.clear();
     for (std::uint32_t period = first_period; period <= chain.last / kPeriod; ++period) {
@@ -77,7 +75,7 @@ class Placed {
     }
     budget -= 4 * std::ssize(taken_);
     const Bytes offset = tightest_gap(chain.bytes);
-    const Entry entry{offset, round_up(offset + chain.bytes, kAlignment), chain.first, chain.last};
+    const Entry entry{offset, round_up(offset + chain.bytes, alignment), chain.first, chain.last};
     periods_[first_period].starting.push_back(entry);
     for (std::uint32_t period = first_period + 1; period <= chain.last / kPeriod; ++period) {
       periods_[period].continuing.push_back(entry);
@@ -137,14 +135,14 @@ struct Packed {
 };
 
 template <typename Key>
-Packed pack_in_order(std::vector<Chain> chains, std::uint32_t last_step, Key key) {
+Packed pack_in_order(std::vector<Chain> chains, std::uint32_t last_step, Bytes alignment, Key key) {
   std::ranges::stable_sort(chains, std::greater(), key);
   Placed placed(last_step);
   Packed packed;
   std::int64_t budget = comparison_budget(chains.size());
   for (const Chain& chain : chains) {
     if (budget < 0) return {.bytes = packed.bytes, .is_complete = false};
-    packed.bytes = std::max(packed.bytes, placed.place(chain, budget));
+    packed.bytes = std::max(packed.bytes, placed.place(chain, alignment, budget));
   }
   return packed;
 }
@@ -219,17 +217,19 @@ void lend_allocations(std::span<Buffer> buffers, std::span<const Bytes> allocati
   }
 }
 
-Heap pack_heap(std::span<const Buffer> buffers) {
+Heap pack_heap(std::span<const Buffer> buffers, Bytes alignment) {
   const std::uint32_t last_step = last_step_of(buffers);
   const std::vector<Chain> chains = chains_of(buffers);
   Heap heap{.fullest = fullest_moment(buffers)};
   const Bytes live = std::accumulate(heap.fullest.values.begin(), heap.fullest.values.end(), Bytes{0});
-  const Packed by_size = pack_in_order(
-      chains, last_step, [](const Chain& chain) { return std::pair(chain.bytes, chain.last - chain.first); });
+  const Packed by_size = pack_in_order(chains, last_step, alignment, [](const Chain& chain) {
+    return std::pair(chain.bytes, chain.last - chain.first);
+  });
   heap.bytes = std::max(by_size.bytes, live);
   if (by_size.is_complete && heap.bytes > live) {
-    const Packed by_life = pack_in_order(
-        chains, last_step, [](const Chain& chain) { return std::pair(chain.last - chain.first, chain.bytes); });
+    const Packed by_life = pack_in_order(chains, last_step, alignment, [](const Chain& chain) {
+      return std::pair(chain.last - chain.first, chain.bytes);
+    });
     if (by_life.is_complete) heap.bytes = std::min(heap.bytes, by_life.bytes);
   }
   return heap;

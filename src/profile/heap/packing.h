@@ -31,7 +31,10 @@ struct Heap {
   BytesByRole fullest;  ///< What is in it when it is fullest.
 };
 
+inline constexpr Bytes kCpuAlignment = 64;
+inline constexpr Bytes kGpuAlignment = 256;
+
 /// Packs the buffers that have no allocation.
-[[nodiscard]] Heap pack_heap(std::span<const Buffer> buffers);
+[[nodiscard]] Heap pack_heap(std::span<const Buffer> buffers, Bytes alignment = kCpuAlignment);
 
 }  // namespace pipefit::heap

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "profile/heap/layout.h"
+#include "profile/heap/least_memory.h"
 
 namespace pipefit::heap {
 namespace {
@@ -104,9 +105,10 @@ std::vector<Step> steps_of(const Profile& profile, const DataFlow& flow, const O
     behind_cut.insert(steps.back().inputs.begin(), steps.back().inputs.end());
     if (profile.variables[operation.outputs.front()].storage.valid()) steps.back().inputs.clear();
   }
-  if (set.is_whole() || !breadth_first) return steps;
+  if (set.is_whole() || (!breadth_first && !is_scheduled_for_memory(profile))) return steps;
   if (!behind_cut.empty()) fuse_again(profile, flow, set, behind_cut, steps);
-  return in_breadth_first_order(flow, std::move(steps));
+  return breadth_first ? in_breadth_first_order(flow, std::move(steps))
+                       : in_least_memory_order(profile, flow, set, std::move(steps));
 }
 
 }  // namespace pipefit::heap

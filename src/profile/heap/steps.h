@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -30,8 +31,14 @@ class OperationSet {
 
 /// An operation as a stage runs it.
 struct Step {
+  enum class Kind : std::uint8_t {
+    runs,
+    dropped_copy,  ///< Its readers read its input.
+    added_copy,    ///< It is no operation. Later readers of its input read the copy.
+  };
   OperationId operation;
   std::vector<VariableId> inputs;  ///< What it reads from memory.
+  Kind kind = Kind::runs;
 };
 
 /// The schedule that XLA would give the set as a program of its own. A seam inside it is fused away again.

@@ -154,10 +154,11 @@ SizedModel build_profile(const Compiled& compiled) {
   profile.name = profile.attributes["module"] = module.name;
   add_figures(profile, std::move(totals));
   add_notes(profile, compiled, flow, scans);
+  const bool is_for_memory = heap::is_scheduled_for_memory(profile);
   return {std::move(profile),
           {.backend = "xla",
            .names = ScopeNames::other_framework,
-           .breadth_first = scans.scans.empty() && is_breadth_first(module)}};
+           .breadth_first = scans.scans.empty() && !is_for_memory && is_breadth_first(module)}};
 }
 
 }  // namespace pipefit::xla

@@ -442,4 +442,9 @@ bool is_breadth_first(const Module& module) {
   return module.is_scheduled && exceptions * 100 <= entry.end - entry.first;
 }
 
+bool is_ordered_for_memory(const Module& module) {
+  return module.is_scheduled && std::ranges::any_of(module.instructions, &Instruction::has_gpu_config) &&
+         std::ranges::count(module.instructions, Opcode::kAsyncStart, &Instruction::opcode) == 0;
+}
+
 }  // namespace pipefit::xla

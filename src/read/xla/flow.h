@@ -78,4 +78,8 @@ struct Flow {
 /// Whether the entry computation is in the breadth-first order that XLA gives CPU programs.
 [[nodiscard]] bool is_breadth_first(const Module& module);
 
+/// Whether it is a GPU program whose order was chosen for memory alone. With collectives or transfers that overlap
+/// other work, the order is chosen to hide their latency.
+[[nodiscard]] bool is_ordered_for_memory(const Module& module);
+
 }  // namespace pipefit::xla

@@ -10,6 +10,11 @@ bool has_operation_name(const Instruction& instruction) {
   return instruction.op_name.find('/') != std::string_view::npos;
 }
 
+/// A pad that the compiler adds, as for a convolution's uneven edges, has its operand's name or none.
+bool is_compilers_pad(const Instruction& instruction) {
+  return instruction.type == "pad" && !instruction.op_name.ends_with("/pad");
+}
+
 }  // namespace
 
 InstructionProperties::InstructionProperties(const Module& module)
@@ -32,7 +37,11 @@ const InstructionProperties::Fused* InstructionProperties::inside(const Instruct
 
 InstructionProperties::Fused InstructionProperties::study(const Computation& computation) const {
   Fused fused;
-  std::vector<OperandUse> uses(computation.end - computation.first, {.elementwise = true});
+  std::vector<OperandUse> uses(computation.end - computation.first, {.elementwise = true, .elementwise_on_gpu = true});
+  uses[computation.root - computation.first].reaches_result = true;
+  const Instruction& root = module_->instructions[computation.root];
+  const auto results = root.opcode == Opcode::kTuple ? module_->operands_of(root) : std::span<const InstructionId>();
+  const auto reduction = std::ranges::find(results, "reduce", [&](auto id) { return module_->instructions[id].type; });
   for (InstructionId id = computation.end; id-- > computation.first;) {
     const Instruction& instruction = module_->instructions[id];
     const OperandUse result = uses[id - computation.first];
@@ -42,6 +51,11 @@ InstructionProperties::Fused InstructionProperties::study(const Computation& com
       const OperandUse here = use(instruction, i);
       OperandUse& operand = uses[operands[i] - computation.first];
       operand.elementwise &= result.elementwise && (here.elementwise || instruction.opcode == Opcode::kTuple);
+      const bool passes =
+          here.elementwise || instruction.opcode == Opcode::kTuple || instruction.opcode == Opcode::kBitcast;
+      operand.elementwise_on_gpu &=
+          (passes && result.elementwise_on_gpu) || (reduction != results.end() && id == *reduction);
+      operand.reaches_result |= passes && result.reaches_result;
       operand.sliced_extent = std::max(operand.sliced_extent, keeps_stack ? result.sliced_extent : here.sliced_extent);
     }
     if (instruction.opcode == Opcode::kParameter) {
@@ -52,10 +66,9 @@ InstructionProperties::Fused InstructionProperties::study(const Computation& com
       continue;
     }
     fused.flops += flops(instruction);
-    fused.only_moves &= only_moves(instruction);
+    fused.only_moves &= instruction.opcode == Opcode::kConstant || only_moves(instruction);
     if (fused.named == nullptr && has_operation_name(named(instruction))) fused.named = &named(instruction);
   }
-  const Instruction& root = module_->instructions[computation.root];
   const bool is_view = root.opcode == Opcode::kBitcast && root.operands.count == 1;
   const Opcode last = is_view ? module_->instructions[module_->operands_of(root).front()].opcode : root.opcode;
   fused.ends_in_move = last == Opcode::kCopy || last == Opcode::kRelayout;
@@ -101,7 +114,8 @@ OperandUse InstructionProperties::use(const Instruction& instruction, std::size_
   if (opcode == Opcode::kDynamicSlice || opcode == Opcode::kDynamicUpdateSlice) {
     return {.sliced_extent = operand == 0 ? sliced_extent(instruction) : 0};
   }
-  return {.elementwise = is_elementwise(opcode)};
+  const bool elementwise = is_elementwise(opcode);
+  return {.elementwise = elementwise, .elementwise_on_gpu = elementwise, .reaches_result = elementwise};
 }
 
 std::uint32_t InstructionProperties::updated_operand(const Instruction& instruction, std::size_t leaf) const {
@@ -132,6 +146,7 @@ double InstructionProperties::flops(const Instruction& instruction) const {
 }
 
 bool InstructionProperties::only_moves(const Instruction& instruction) const {
+  if (is_compilers_pad(instruction)) return true;
   const Fused* fused = inside(instruction);
   return instruction.operands.count == 1 && (fused != nullptr ? fused->only_moves : moves_elements(instruction.opcode));
 }

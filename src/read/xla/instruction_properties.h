@@ -11,6 +11,9 @@ namespace pipefit::xla {
 struct OperandUse {
   /// Each element is read only for the result's element at the same place, so the result may overwrite it.
   bool elementwise = false;
+  /// The same by a GPU's wider rule: it may also pass through views, and into the reduction that the fusion does first.
+  bool elementwise_on_gpu = false;
+  bool reaches_result = false;  ///< Through elementwise operations and views alone.
   /// The extent of an axis from which one slice is read or written at a computed index; 0 if there is none.
   std::int64_t sliced_extent = 0;
 };
@@ -25,7 +28,7 @@ class InstructionProperties {
   [[nodiscard]] std::uint32_t updated_operand(const Instruction& instruction, std::size_t leaf) const;
   /// Of matrix products and convolutions, and one for each element of an elementwise operation.
   [[nodiscard]] double flops(const Instruction& instruction) const;
-  /// Whether it only copies, reorders or views one array.
+  /// Whether it only copies, reorders or views one array, or pads it for its reader.
   [[nodiscard]] bool only_moves(const Instruction& instruction) const;
   /// Whether it is a fusion that ends by copying or reordering its result.
   [[nodiscard]] bool ends_in_move(const Instruction& instruction) const;

@@ -152,6 +152,7 @@ std::int64_t contracted_length(const Module& module, const Instruction& instruct
 }
 
 void read_backend_config(const Module& module, Instruction& instruction, std::string_view config) {
+  instruction.has_gpu_config = config.find("operation_queue_id") != std::string_view::npos;
   if (instruction.opcode == Opcode::kWhile) {
     instruction.number = number_after(config, "known_trip_count").value_or(Instruction::kUnknown);
   } else if (instruction.opcode == Opcode::kCustomCall && instruction.operands.count > 0) {

@@ -84,6 +84,7 @@ struct Instruction {
   ShapeId shape = 0;
   std::uint32_t source_line = 0;
   Opcode opcode = Opcode::kOther;
+  bool has_gpu_config = false;
 };
 
 /// Its instructions are in schedule order, each after its operands. It calls only earlier computations.
@@ -124,7 +125,7 @@ struct Module {
 [[nodiscard]] std::int64_t contracted_length(const Module& module, const Instruction& instruction,
                                              std::span<const std::int64_t> axes);
 
-/// Takes what a back end's JSON configuration says of a loop's trip count or a library matrix product.
+/// Takes what a back end's JSON configuration says of the device, a loop's trip count or a library matrix product.
 void read_backend_config(const Module& module, Instruction& instruction, std::string_view config);
 
 /// Resolves stack frame ids, which count from 1, to source lines.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <boost/container_hash/hash.hpp>
 #include <boost/unordered/unordered_flat_map.hpp>
+#include <map>
 #include <string_view>
 #include <utility>
 
@@ -104,7 +105,8 @@ class SeamFinder {
   struct Inner {
     std::size_t identity = 0;  ///< Equal for copies of one expression in different fusions.
     std::int64_t largest_input = 0;
-    bool has_data = false;  ///< It depends on more than weights and scalars.
+    bool has_data = false;   ///< It depends on more than weights and scalars.
+    ValueId stored = kNone;  ///< The foreign result that it is.
   };
 
   [[nodiscard]] std::int64_t count_of(ValueId id) const { return module_.shapes[flow_.values[id].shape].count; }
@@ -182,6 +184,13 @@ class SeamFinder {
            (is_gradient || shape.count <= inner.largest_input);
   }
 
+  [[nodiscard]] InstructionId past_views(InstructionId id) const {
+    while (module_.instructions[id].opcode == Opcode::kBitcast && module_.instructions[id].operands.count == 1) {
+      id = module_.operands_of(module_.instructions[id]).front();
+    }
+    return id;
+  }
+
   Reads reads_of(InstructionId root, std::uint32_t layer) {
     Reads reads;
     std::vector<bool> is_needed(root + 1 - first_);
@@ -195,11 +204,14 @@ class SeamFinder {
         reads.values.push_back(input);
         const bool is_alike = flow_.values[input].shape == module_.instructions[root].shape;
         if (is_alike && !is_rearranged[at - first_]) reads.reusable.push_back(input);
+      } else if (inner_[at - first_].stored != kNone) {
+        reads.values.push_back(inner_[at - first_].stored);
       } else if (at != root && is_seam(at, layer)) {
         reads.seams.push_back(seam_at(at));
       } else {
         const bool rearranges = is_rearranged[at - first_] || !is_elementwise(instruction.opcode);
         for (const InstructionId operand : module_.operands_of(instruction)) {
+          if (instruction.opcode == Opcode::kTuple && inner_[past_views(operand) - first_].stored != kNone) continue;
           is_needed[operand - first_] = true;
           if (rearranges) is_rearranged[operand - first_] = true;
         }
@@ -225,12 +237,29 @@ class SeamFinder {
     return seam_ids_[identity] = static_cast<SeamId>(found_.seams.size() - 1);
   }
 
+  /// GPUs merge fusions that read the same tensor, whichever layers they are in.
+  void take_foreign_results(NodeId id, const Instruction& root) {
+    if (root.opcode != Opcode::kTuple || root.operands.count != node_->outputs.size()) return;
+    std::map<InstructionId, ValueId> results;
+    for (std::size_t leaf = 0; leaf < root.operands.count; ++leaf) {
+      const InstructionId at = past_views(module_.operands_of(root)[leaf]);
+      if (is_seam(at, layer_of_node_[id])) results.emplace(at, node_->outputs[leaf]);
+    }
+    if (results.size() == node_->outputs.size()) return;
+    for (const auto& [at, value] : results) {
+      const Label label = label_of(at);
+      found_.foreign[id].push_back({value, at, label.name.scope, reads_of(at, label.layer)});
+      inner_[at - first_].stored = value;
+    }
+  }
+
   void split(NodeId id) {
     const Computation* fused = fusion_of(id);
     if (fused == nullptr) return;
     look_inside(id, *fused);
+    take_foreign_results(id, module_.instructions[fused->root]);
     Reads reads = reads_of(fused->root, layer_of_node_[id]);
-    if (reads.seams.empty()) return;
+    if (reads.seams.empty() && !found_.foreign.contains(id)) return;
     for (const SeamId seam : reads.seams) found_.seams[seam].needs_stash |= meaning_.phases[id] == Phase::backward;
     found_.reads[id] = std::move(reads);
   }

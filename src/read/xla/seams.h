@@ -30,9 +30,18 @@ struct Seam {
   bool needs_stash = false;
 };
 
+/// One result of a fusion with several, which another layer computes. A cut would leave it on that layer's side.
+struct ForeignResult {
+  ValueId value = kNone;
+  InstructionId instruction = kNone;
+  std::string scope;
+  Reads reads;
+};
+
 struct Seams {
   std::vector<Seam> seams;
-  std::unordered_map<NodeId, Reads> reads;  ///< Of the fusions that have seams.
+  std::unordered_map<NodeId, Reads> reads;  ///< Of the fusions that have seams or foreign results.
+  std::unordered_map<NodeId, std::vector<ForeignResult>> foreign;  ///< Each after those that it reads.
 };
 
 /// A layer is here the outermost scope that is numbered like its siblings, such as `model/layers_3`.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "pipefit/profile/heap_layout.h"
+#include "profile/heap/layout.h"
 #include "read/xla/malformed.h"
 #include "read/xla/names.h"
 
@@ -44,6 +45,7 @@ class Unroller {
         scans_(scans),
         seams_(seams),
         spaces_(spaces),
+        is_for_memory_(scans.scans.empty() && is_ordered_for_memory(module)),
         variables_(flow.values.size()),
         operations_(flow.nodes.size()),
         seam_variables_(seams.seams.size()),
@@ -52,10 +54,7 @@ class Unroller {
   Profile run() && {
     profile_.operations.reserve(flow_.nodes.size() + seams_.seams.size());
     profile_.variables.reserve(flow_.values.size() + seams_.seams.size());
-    for (ValueId id = 0; id < flow_.values.size(); ++id) {
-      const Value::Kind kind = flow_.values[id].kind;
-      if (kind == Value::Kind::kParameter || kind == Value::Kind::kConstant) add_argument(id);
-    }
+    for (const ValueId id : arguments()) add_argument(id);
     ++step_;  // The arguments have step 0 to themselves.
     auto scan = scans_.scans.begin();
     for (NodeId id = 0; id < flow_.nodes.size(); ++id) {
@@ -69,6 +68,7 @@ class Unroller {
     }
     settle_storage();
     profile_.allocation = Allocation::heap;
+    if (is_for_memory_) profile_.attributes[kScheduleAttribute] = heap::kLeastMemory;
     for (SeamId id = 0; id < seam_variables_.size(); ++id) {
       const ValueId twin = seams_.seams[id].twin;
       if (twin != kNone && seam_variables_[id].valid()) {
@@ -133,6 +133,21 @@ class Unroller {
     variables_[id].resize(parts);
     variables_[id][slice.layer] = added;
     return added;
+  }
+
+  /// The parameters as they are passed, and then the constants.
+  [[nodiscard]] std::vector<ValueId> arguments() const {
+    std::vector<ValueId> found;
+    for (ValueId id = 0; id < flow_.values.size(); ++id) {
+      const Value::Kind kind = flow_.values[id].kind;
+      if (kind == Value::Kind::kParameter || kind == Value::Kind::kConstant) found.push_back(id);
+    }
+    std::ranges::stable_sort(found, {}, [this](ValueId id) {
+      const Value& value = flow_.values[id];
+      return std::pair(value.kind,
+                       value.kind == Value::Kind::kParameter ? module_.instructions[value.instruction].number : 0);
+    });
+    return found;
   }
 
   void add_argument(ValueId id) {
@@ -258,7 +273,9 @@ class Unroller {
       }
     }
     grow(1 + operation.inputs.size());
+    const std::span<const ForeignResult> foreign = add_foreign_results(id);
     for (const ValueId output : node.outputs) {
+      if (std::ranges::count(foreign, output, &ForeignResult::value) > 0) continue;
       const bool is_whole = in_scan && (scans_.stack_of[output] == kNone ||
                                         scans_.stacks[scans_.stack_of[output]].layers != layers_of(slice));
       operation.outputs.push_back(add_variable(output, is_whole ? Slice{} : slice, operation.name, operation.scope));
@@ -270,8 +287,49 @@ class Unroller {
     if (const auto reads = seams_.reads.find(id); reads != seams_.reads.end()) {
       operation.inputs = variables_read(reads->second);
     }
+    if (is_for_memory_) operation.touched = overwritable_inputs(node, operation);
     operations_[id].resize(layers_of(slice));
     operations_[id][slice.layer] = profile_.operations.add(std::move(operation));
+  }
+
+  /// The inputs that a result may be written over, in a schedule where this is their last reader. XLA leaves out those
+  /// that are themselves an update in place. The one that it prefers comes last.
+  [[nodiscard]] std::vector<VariableId> overwritable_inputs(const Node& node, const Operation& operation) const {
+    std::vector<VariableId> found;
+    const Instruction& instruction = module_.instructions[node.instruction];
+    if (instruction.operands.count != node.inputs.size()) return found;
+    for (std::size_t index = node.inputs.size(); index-- > 0;) {
+      const OperandUse use = properties_.use(instruction, index);
+      const Value& source = flow_.values[flow_.origin(node.inputs[index])];
+      const VariableId variable = variables_of(node.inputs[index], {}).front();
+      if (use.elementwise_on_gpu && use.reaches_result && source.kind == Value::Kind::kComputed &&
+          source.base == kNone && std::ranges::count(operation.inputs, variable) > 0) {
+        found.push_back(variable);
+      }
+    }
+    return found;
+  }
+
+  /// Each is an operation of its own layer, in the same step as the rest of the fusion.
+  std::span<const ForeignResult> add_foreign_results(NodeId id) {
+    const auto found = seams_.foreign.find(id);
+    if (found == seams_.foreign.end()) return {};
+    const Node& node = flow_.nodes[id];
+    for (const ForeignResult& result : found->second) {
+      const Instruction& instruction = module_.instructions[result.instruction];
+      Operation operation{.name = std::string(instruction.name),
+                          .scope = result.scope,
+                          .type = "fusion",
+                          .source = source_of(instruction),
+                          .inputs = variables_read(result.reads),
+                          .steps = {step_, step_ + 1},
+                          .phase = meaning_.phases[id]};
+      operation.outputs = {
+          add_variable(result.value, {}, std::string(module_.instructions[node.instruction].name), result.scope)};
+      link_storage(node, result.value, operation.outputs.front(), {});
+      profile_.operations.add(std::move(operation));
+    }
+    return found->second;
   }
 
   std::vector<VariableId> variables_read(const Reads& reads) {
@@ -389,6 +447,7 @@ class Unroller {
   const Scans& scans_;
   const Seams& seams_;
   Spaces& spaces_;
+  bool is_for_memory_;
   Profile profile_;
   std::vector<Few<VariableId>> variables_;    ///< By value: its latest variable, or one for each layer.
   std::vector<Few<OperationId>> operations_;  ///< By node: one, or one for each layer.

@@ -16,6 +16,21 @@ HeapLayout layout_of(const Profile& profile, std::size_t first = 0) {
   return lay_out_heap(profile, DataFlow(profile), std::span(operations).subspan(first));
 }
 
+/// A GPU module whose first operation makes `s`, which stands for what an earlier stage sends.
+std::string on_gpu(const std::string& instructions) {
+  return entry(R"(s = u8[8] custom-call(), backend_config={"operation_queue_id":"0"})" + ("\n" + instructions));
+}
+
+std::string on_cpu(const std::string& gpu_text) { return replaced(gpu_text, "operation_queue_id", "other"); }
+
+Bytes later_stages_heap(const std::string& text) { return layout_of(read_hlo(text), 1).temporaries; }
+
+constexpr const char* kTwoBranches = R"(a = u8[4096] custom-call(s)
+    b = u8[4096] custom-call(s)
+    c = u8[256] custom-call(a)
+    d = u8[256] custom-call(b)
+    ROOT r = u8[8] custom-call(c, d))";
+
 }  // namespace
 
 TEST_CASE("a result's allocation is lent to one temporary at a time") {
@@ -73,6 +88,56 @@ TEST_CASE("a part of a program takes what its heap takes, and no run of operatio
       }
     }
   }
+}
+
+TEST_CASE("a GPU program's stage finishes one branch before it starts the next") {
+  const std::string text = on_gpu(kTwoBranches);
+  CHECK(later_stages_heap(text) == 4096 + 256 + 256);
+  CHECK(later_stages_heap(on_cpu(text)) == 4096 + 4096 + 256);
+  // With a transfer to overlap, XLA orders for time, so the program's own order is the better guide.
+  const std::string transfer = "t = u8[0] all-reduce-start(s)\nu = u8[0] all-reduce-done(t)\nROOT";
+  CHECK(later_stages_heap(replaced(text, "ROOT", transfer)) == 4096 + 4096 + 256);
+}
+
+TEST_CASE("no run of a GPU program's operations is below its bound, though it is reordered") {
+  const Profile profile = read_hlo(on_gpu(kTwoBranches));
+  const StageModel model(profile);
+  Layering singles;
+  for (const OperationId id : profile.operations.ids()) singles.layer_of.add(singles.layers.add({.operations = {id}}));
+  const RangeTable table(model, singles, [](std::size_t, std::size_t, Bytes) { return true; });
+  for (std::size_t begin = 0; begin < profile.operations.size(); ++begin) {
+    for (std::size_t end = begin + 1; end <= profile.operations.size(); ++end) {
+      CHECK(table.at(begin, end).memory <= model.memory(operations_of(singles, begin, end)).total);
+    }
+  }
+  CHECK(table.at(1, 3).memory == 8 + 4096 + 4096);  // What it receives and sends.
+}
+
+TEST_CASE("on a GPU, a result takes the place of an operand that dies there in the stage's own order") {
+  const std::string text = on_gpu(R"(a = f32[256] custom-call(s)
+    t = f32[256] tanh(a)
+    k = u8[256] custom-call(a)
+    ROOT r = u8[8] custom-call(t, k))");
+  CHECK(later_stages_heap(text) == 1024 + 256);
+  CHECK(later_stages_heap(replaced(text, "tanh", "reverse")) == 1024 + 1024 + 256);
+}
+
+TEST_CASE("on a GPU, a donated weight is copied if it is updated before its last reader runs") {
+  const std::string text = replaced(on_gpu(R"(w = f32[256] parameter(0), metadata={op_name="params"}
+    pair = (u8[4096], u8[256]) custom-call(s)
+    dx = u8[8192] custom-call(w, pair#1)
+    new = f32[256] custom-call(w, pair#0)
+    ROOT r = (f32[256], u8[8192]) tuple(new, dx))"),
+                                    "true", "true, input_output_alias={ {0}: (0, {}) }");
+  // The update runs first, as it frees the large gradient, which borrows the place of `dx` until then.
+  CHECK(later_stages_heap(text) == 1024 + 256);
+  // An update that has to wait for the other reader needs no copy, even if the whole program has one.
+  const std::string waits = replaced(text, "pair#0", "pair#0, dx");
+  CHECK(later_stages_heap(waits) == 4096 + 256);
+  const std::string copies = replaced(replaced(waits, "(w, ", "(c, "), "dx = ", "c = f32[256] copy(w)\ndx = ");
+  CHECK(later_stages_heap(copies) == 4096 + 256);
+  // Nor does an argument that nothing reads. The small temporary borrows it.
+  CHECK(later_stages_heap(replaced(waits, "(w, ", "(")) == 4096);
 }
 
 TEST_CASE("a heap holds its fullest moment and is no larger than its buffers") {

@@ -96,6 +96,39 @@ TEST_CASE("a cut through a fusion sends the tensor that the whole program never 
   CHECK(model.memory(second).total == 1024 + (3 * 512));
 }
 
+TEST_CASE("each result of a fusion stays with the layer that computes it") {
+  std::string text = replaced(seed("seam"), "ROOT %h = ", "%h = ");
+  text = replaced(text, "tanh\"}\n}", "tanh\"}\nROOT %both = (f32[8,16]{1,0}, f32[8,16]{1,0}) tuple(%h, %y)\n}");
+  text = replaced(text, "%h1 = f32[8,16]{1,0}", "%h1 = (f32[8,16]{1,0}, f32[8,16]{1,0})");
+  const Profile profile = read_hlo(replaced(text, "dot(%h1, %w1)", "custom-call(%h1#0, %h1#1, %w1)"));
+  const StageModel model(profile);
+  const Layering layering = find_layers(profile);
+  REQUIRE(layering.layers.size() == 2);
+  CHECK(model.traffic(layering.layers.front().operations).out == 512);
+  // Its kernel, input and result, and the activation. It makes no second copy of its input.
+  CHECK(model.memory(layering.layers.back().operations).total == 1024 + (3 * 512));
+}
+
+TEST_CASE("a pad that the compiler adds goes with its reader") {
+  const std::string text = entry(R"(w0 = f32[16,16] parameter(0), metadata={op_name="params['block_0']['kernel']"}
+    w1 = f32[16,16] parameter(1), metadata={op_name="params['block_1']['kernel']"}
+    x = f32[8,16] parameter(2), metadata={op_name="x"}
+    y = f32[8,16] custom-call(x, w0), metadata={op_name="jit(f)/block_0/conv"}
+    p = f32[9,16] fusion(y), kind=kLoop, calls=padded, metadata={op_name="jit(f)/block_0/conv"}
+    ROOT z = f32[8,16] custom-call(p, w1), metadata={op_name="jit(f)/block_1/conv"})",
+                                 R"(padded {
+    a = f32[8,16] parameter(0)
+    zero = f32[] constant(0)
+    ROOT b = f32[9,16] pad(a, zero), padding=0_1x0_0, metadata={op_name="jit(f)/block_0/conv"}
+  }
+  )");
+  const auto sent = [](const Profile& profile) {
+    return StageModel(profile).traffic(find_layers(profile).layers.front().operations).out;
+  };
+  CHECK(sent(read_hlo(text)) == 8 * 16 * 4);
+  CHECK(sent(read_hlo(replaced(text, "block_0/conv", "block_0/pad"))) == 9 * 16 * 4);
+}
+
 TEST_CASE("a tensor that is both stored and computed again crosses a cut once") {
   const std::string stored = R"(%bias {
     %z = f32[8,16]{1,0} parameter(0)
