@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "pipefit/core/error.h"
-#include "pipefit/profile/heap_layout.h"
+#include "profile/heap/layout.h"
 #include "read/xla/build_profile.h"
 #include "read/xla/hlo_text.h"
 #include "read/xla/malformed.h"
@@ -31,20 +31,35 @@ inline void check_profile(const Profile& profile) {
   for (std::size_t index = profile.operations.size() / 2; index < profile.operations.size(); ++index) {
     later_half.emplace_back(index);
   }
-  require(lay_out_heap(profile, flow, later_half).total() >= 0);
+  require(heap::lay_out(profile, flow, later_half, false, 0).total() >= 0);
 }
 
-/// Any text gives a sound profile or is refused. An empty `assignment` is none.
-inline void read_xla(std::string_view module, std::string_view assignment) {
+/// Any other exception is a fault.
+template <typename Read>
+void expect_only_refusals(const Read& read) {
   try {
-    xla::Compiled compiled{.module = xla::parse_hlo_text(module)};
-    if (!assignment.empty()) compiled.assignment = xla::parse_assignment_text(assignment);
-    check_profile(xla::build_profile(compiled));
+    read();
   } catch (const xla::Malformed& fault) {
     require(*fault.what() != '\0');
   } catch (const Error& error) {
     require(*error.what() != '\0');
   }
+}
+
+/// Any text gives a sound profile or is refused. An empty `assignment` is none.
+inline void read_xla(std::string_view module, std::string_view assignment) {
+  expect_only_refusals([&] {
+    xla::Compiled compiled{.module = xla::parse_hlo_text(module)};
+    if (!assignment.empty()) {
+      compiled.assignment = xla::parse_assignment_text(assignment);
+      xla::check_is_whole(*compiled.assignment, assignment, compiled.module);
+    }
+    check_profile(xla::build_profile(compiled).profile);
+  });
+}
+
+inline void read_xla_proto(std::string_view bytes) {
+  expect_only_refusals([&] { check_profile(xla::build_profile(xla::parse_hlo_proto(bytes)).profile); });
 }
 
 }  // namespace pipefit::fuzz
