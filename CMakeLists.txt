@@ -17,7 +17,7 @@ pipefit_embed(data data/architectures.json data/devices.json)
 pipefit_embed_folder(data/messages)
 
 # One target per part: a dependency that points the wrong way fails to link.
-pipefit_part(core PRIVATE fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog PkgConfig::PCRE2)
+pipefit_part(core PRIVATE Boost::headers fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog PkgConfig::PCRE2)
 pipefit_part(profile PUBLIC pipefit_core PRIVATE Boost::headers protobuf::libprotobuf PkgConfig::ZSTD TBB::tbb)
 if(PIPEFIT_SANITIZE)
   target_compile_definitions(pipefit_profile PRIVATE PIPEFIT_SANITIZED)
@@ -39,7 +39,7 @@ pipefit_part(compat/planning PUBLIC pipefit_popliner)
 pipefit_exports(pipefit_compat_planning core profile graph read layers stage solve output popliner pipefit)
 if(PIPEFIT_RUNTIME)
   pipefit_part(runtime PUBLIC pipefit_output
-               PRIVATE onnxruntime::onnxruntime MPI::MPI_C nlohmann_json::nlohmann_json TBB::tbb)
+               PRIVATE onnxruntime::onnxruntime MPI::MPI_C nlohmann_json::nlohmann_json TBB::tbb ZLIB::ZLIB)
   pipefit_part(compat/runtime PUBLIC pipefit_runtime pipefit_compat_planning)
   pipefit_exports(pipefit_compat_runtime runtime)
 endif()

@@ -34,7 +34,7 @@ USES = {
 EXPORTED = re.compile(
     r"""core/.*
     | profile/(events|live_ranges|traits|heap/layout)\.h
-    | graph/shapes/expression\.h
+    | graph/(model/weight_files|shapes/expression|split/split_files)\.h
     | read/(parsed_model|checkpoint/(model|tensor))\.h
     | layers/find_layers\.h
     | cost/(devices|memory/(allocator|heap_allocator|holding)|schedule/actions)\.h
@@ -42,7 +42,7 @@ EXPORTED = re.compile(
     | backend/(backend|lower|common/module_paths|onnxruntime/profiles)\.h
     | plan/(compare|device_peaks|evaluate|pipeline|planner|splits)\.h
     | output/(json|profile_text|emit/emitters|profile/views)\.h
-    | runtime/planning\.h""",
+    | runtime/(planning|data/result_files|train/results)\.h""",
     re.VERBOSE,
 )
 

@@ -149,11 +149,6 @@ void write_output(const OutputOptions& options, std::string_view bytes) {
               "check that its destination has free space");
 }
 
-void refuse_overwriting(const std::string& input, const std::string& output) {
-  declare_input(input);
-  refuse_if_input(output);
-}
-
 void declare_output_option(const std::string& path) {
   if (!is_standard_output(path)) declare_output(path);
 }

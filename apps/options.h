@@ -51,9 +51,6 @@ Style style_of(const OutputOptions& options);
 /// terminal, names are escaped in every format.
 void write_output(const OutputOptions& options, std::string_view bytes);
 
-/// Throws if `output` is the file `input`, which writing would destroy.
-void refuse_overwriting(const std::string& input, const std::string& output);
-
 /// Declares the file of -o, so that reading it is refused.
 void declare_output_option(const std::string& path);
 

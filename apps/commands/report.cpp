@@ -23,7 +23,6 @@ Action define_report(CLI::App& command) {
                          "report xla_dump/ --devices 8 --training --micro-batches 16 -o report.html"});
   return checking_options(arguments->model.request, [arguments] {
     const auto& [model, output] = *arguments;
-    refuse_overwriting(model.request.deployment.plan_file, output.path);
     const PlanResult result = evaluate(parse_model(model.path), model.request);
     write_output(output, render_report(result));
     if (!result.plan.fits) log_warning("the plan does not fit: the report says why, and what would");

@@ -23,8 +23,9 @@ std::string save_sized(const std::function<SizedModel(bool training)>& size, con
   const Profile profile = with_stored_traits(std::move(inference));
   TrainingVariant variant;
   try {
-    if (Profile training; !is_final && (training = with_stored_traits(size(true))) != profile)
-      variant = std::move(training);
+    if (!is_final) {
+      if (Profile training = with_stored_traits(size(true)); training != profile) variant = std::move(training);
+    }
   } catch (const Error& error) {
     if (needs_training) throw;
     log_info(in_words({"saved_profile_refuses_training", {error.what()}}));

@@ -20,8 +20,12 @@ constexpr auto kList = [](const auto& list) { return fmt::format("{}", fmt::join
 template <typename Value, typename Parse, typename Format>
 Binding parsed_by(Value Deployment::* member, Parse parse, Format format, bool keeps_spelling = true) {
   static const Deployment kNothingGiven;
-  return {[=](Deployment& to, std::string_view name, std::string_view text) { to.*member = parse(name, text); },
-          [=](const Deployment& from) { return from.*member == kNothingGiven.*member ? "" : format(from.*member); },
+  return {[member, parse = std::move(parse)](Deployment& to, std::string_view name, std::string_view text) {
+            to.*member = parse(name, text);
+          },
+          [member, format = std::move(format)](const Deployment& from) {
+            return from.*member == kNothingGiven.*member ? "" : format(from.*member);
+          },
           [=](const Deployment& from) { return &(from.*member); },
           [=](Deployment& to) { to.*member = kNothingGiven.*member; }, keeps_spelling};
 }
@@ -44,7 +48,8 @@ Binding flag(bool Deployment::* member) {
 
 /// A value's first name is its own, and any others are synonyms.
 template <typename Value>
-Binding choice(std::optional<Value> Deployment::* member, std::vector<std::pair<std::string_view, Value>> choices) {
+Binding choice(std::optional<Value> Deployment::* member,
+               const std::vector<std::pair<std::string_view, Value>>& choices) {
   using Choice = std::pair<std::string_view, Value>;
   const auto name_of = [=](std::optional<Value> value) {
     const auto found = std::ranges::find(choices, value, &Choice::second);

@@ -159,7 +159,7 @@ std::vector<std::string> Request::unused_options() const {
 }
 
 std::ptrdiff_t Request::offset_of(const void* field) const {
-  return static_cast<const char*>(field) - static_cast<const char*>(static_cast<const void*>(&deployment));
+  return static_cast<const char*>(field) - reinterpret_cast<const char*>(&deployment);
 }
 
 std::string dimension_setting(const std::string& name) { return std::string(kSettingPrefix) + "dim " + name; }

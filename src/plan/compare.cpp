@@ -1,5 +1,6 @@
 #include "plan/compare.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/task.h"
