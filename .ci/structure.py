@@ -34,12 +34,12 @@ USES = {
 EXPORTED = re.compile(
     r"""core/.*
     | profile/(events|live_ranges|traits|heap/layout)\.h
-    | graph/(model/weight_files|shapes/expression|split/split_files)\.h
+    | graph/(autodiff/planned_graph|model/(scopes|weight_files)|shapes/expression|split/split_files)\.h
     | read/(parsed_model|checkpoint/(model|tensor))\.h
-    | layers/find_layers\.h
+    | layers/(find_layers|forward_graph)\.h
     | cost/(devices|memory/(allocator|heap_allocator|holding)|schedule/actions)\.h
     | deployment/(options|request)\.h
-    | backend/(backend|lower|common/module_paths|onnxruntime/profiles)\.h
+    | backend/(backend|lower|common/module_paths|onnxruntime/profiles|xla/parameters)\.h
     | plan/(compare|device_peaks|evaluate|pipeline|planner|splits)\.h
     | output/(json|profile_text|emit/emitters|profile/views)\.h
     | runtime/(planning|data/result_files|train/results)\.h""",

@@ -19,13 +19,20 @@ enum class ModelKind : std::uint8_t {
 /// Where the scopes of operations come from.
 enum class ScopeNames : std::uint8_t { pytorch_modules, debug_names, other_framework };
 
+/// How a compiler orders the operations of a stage that is compiled alone.
+enum class StageOrder : std::uint8_t {
+  as_whole,       ///< As in the whole program.
+  breadth_first,  ///< Each as soon as it can, as XLA does on a CPU.
+  least_memory,   ///< As XLA does on a GPU. Operation::touched has the inputs that a result may overwrite as they die.
+};
+
 /// What later steps must know of a model, beside its operations and variables.
 struct ModelTraits {
   ModelKind kind = ModelKind::program;
   std::string backend = "ideal";  ///< The one that runs it, unless the deployment names another.
   ScopeNames names = ScopeNames::pytorch_modules;
-  bool marks_inputs = true;        ///< False if the first operation that uses an input seems to make it.
-  bool breadth_first = false;      ///< The compiler runs each operation as soon as it can, as XLA does on a CPU.
+  bool marks_inputs = true;  ///< False if the first operation that uses an input seems to make it.
+  StageOrder order = StageOrder::as_whole;
   std::optional<Error> no_layers;  ///< Why it cannot be divided into layers.
 
   // Of an architecture.

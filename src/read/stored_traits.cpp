@@ -3,11 +3,17 @@
 #include "read/parsed_model.h"
 
 namespace pipefit {
+namespace {
+
+constexpr const char* kLeastMemory = "least-memory";
+
+}  // namespace
 
 void store_traits(SizedModel& model) {
   const ModelTraits& traits = model.traits;
   auto& attributes = model.profile.attributes;
-  if (traits.breadth_first) attributes[kScheduleAttribute] = kBreadthFirst;
+  if (traits.order != StageOrder::as_whole)
+    attributes[kScheduleAttribute] = traits.order == StageOrder::breadth_first ? kBreadthFirst : kLeastMemory;
   if (traits.no_layers) {
     attributes["no_layers"] = traits.no_layers->what();
     attributes["no_layers_remedy"] = traits.no_layers->next_step();
@@ -30,12 +36,13 @@ Profile with_stored_traits(SizedModel model) {
 ModelTraits stored_traits(const Profile& profile) {
   const auto text = [&](const char* key) { return profile.attributes.contains(key) ? profile.attributes.at(key) : ""; };
   ModelTraits traits{.marks_inputs = profile.allocation != Allocation::fixed,
-                     .breadth_first = text(kScheduleAttribute) == kBreadthFirst,
                      .model_type = text("model_type"),
                      .block_type = text("block_type"),
                      .largest_context = parse_integer(text("largest_context")).value_or(0),
                      .tensor_parallel = parse_integer(text("tensor_parallel")).value_or(1),
                      .expert_parallel = parse_integer(text("expert_parallel")).value_or(1)};
+  if (text(kScheduleAttribute) == kBreadthFirst) traits.order = StageOrder::breadth_first;
+  if (text(kScheduleAttribute) == kLeastMemory) traits.order = StageOrder::least_memory;
   if (profile.attributes.contains("no_layers")) traits.no_layers.emplace(text("no_layers"), text("no_layers_remedy"));
   if (profile.format == "checkpoint") traits.kind = ModelKind::architecture;
   if (profile.format == "onnx") std::tie(traits.kind, traits.backend) = std::pair(ModelKind::graph, "onnxruntime");

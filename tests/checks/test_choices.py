@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import re
+import subprocess
+import tarfile
 
 import pytest
 
@@ -185,3 +187,26 @@ def test_xla_on_a_gpu_may_use_what_jax_preallocates(pipefit, inputs):
     assert "JAX preallocates 75%" in pipefit(*words, "--device", "a100-40gb").stdout
     assert pipefit.json(*words, "--device", "a100-40gb", "--usable-fraction", 1)["devices"][0]["capacity"] == 40 * GIB
     assert pipefit.json(*words, "--device", "tpu-v4")["devices"][0]["capacity"] == 32 * GIB
+
+
+def test_the_manuals_example_stops_if_the_plan_does_not_fit(pipefit, root, llama):
+    example = re.search(r"```sh\n(split=.*?)```", (root / "docs/frameworks.md").read_text(), re.DOTALL)[1]
+    script = f'pipefit() {{ "{pipefit.path}" "$@"; }}; vllm() {{ echo "$VLLM_PP_LAYER_PARTITION"; }}\n'
+    script += example.replace("~/llama-70b", str(llama))
+    started = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True)
+    assert sum(map(int, started.stdout.split(","))) == 80
+    stopped = subprocess.run(["bash", "-c", script.replace("80GB", "8GB")], capture_output=True, text=True, check=False)
+    assert (stopped.returncode, stopped.stdout) == (1, "")
+
+
+def test_a_dump_from_a_gpu_may_use_that_share_of_a_typed_memory(pipefit, shared, tmp_path):
+    with tarfile.open(shared / "gpu/xla.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    plan = pipefit.json("plan", tmp_path / "convnet-inference/dump", "--memory", "40GiB")
+    assert plan["devices"][0]["capacity"] == 30 * GIB
+
+
+def test_hlo_text_with_lone_carriage_returns_is_refused_by_name(pipefit, root, tmp_path):
+    text = (root / "tests/fuzz/seeds/hlo_text/scan.txt").read_bytes()
+    (tmp_path / "module.txt").write_bytes(text.replace(b"\n", b"\r"))
+    assert "CR alone" in pipefit("summary", tmp_path / "module.txt", code=2).stderr

@@ -40,7 +40,7 @@ Backend xla() {
           .add_training = train_module,
           .cost_rules =
               [](const ModelTraits& traits) {
-                return CostRules{.allocator = &heap_allocator(traits.breadth_first), .pool_share = kJaxMemoryFraction};
+                return CostRules{.allocator = &heap_allocator(traits.order), .pool_share = kJaxMemoryFraction};
               },
           .emitter = "jax",
           .constrain = constrain_jax};

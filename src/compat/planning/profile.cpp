@@ -24,11 +24,11 @@ bool may_be_fused_away(const Profile& profile, const DataFlow& flow, VariableId 
 
 HeapLayout lay_out_heap(const Profile& profile, const DataFlow& flow, std::span<const OperationId> operations,
                         std::uint8_t space) {
-  return heap::lay_out(profile, flow, operations, stored_traits(profile).breadth_first, space);
+  return heap::lay_out(profile, flow, operations, stored_traits(profile).order, space);
 }
 
 MemoryUse heap_stage_memory(const Profile& profile, const DataFlow& flow, std::span<const OperationId> operations) {
-  return compiled_alone(profile, flow, operations, stored_traits(profile).breadth_first);
+  return compiled_alone(profile, flow, operations, stored_traits(profile).order);
 }
 
 StageModel::StageModel(const Profile& profile) : StageModel(profile, released_rules(profile).cost) {}

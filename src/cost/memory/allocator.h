@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "pipefit/stage/stage_model.h"
+#include "profile/traits.h"
 
 namespace pipefit {
 
@@ -40,7 +41,7 @@ class Allocator {
   [[nodiscard]] virtual bool leaves_gaps() const { return false; }
 
   /// A stage runs its operations in about the order that the whole program does.
-  [[nodiscard]] virtual bool keeps_order(const StageModel& /*model*/) const { return true; }
+  [[nodiscard]] virtual bool keeps_order() const { return true; }
 
   // Exceptions to the holding rule.
 
@@ -55,8 +56,8 @@ class Allocator {
 };
 
 const Allocator& ideal_allocator();
-const Allocator& heap_allocator(bool breadth_first);  ///< XLA's.
-const Allocator& tile_allocator();                    ///< Poplar's.
+const Allocator& heap_allocator(StageOrder order);  ///< XLA's.
+const Allocator& tile_allocator();                  ///< Poplar's.
 
 /// What a back end tells the stage model.
 struct CostRules {

@@ -1,6 +1,7 @@
 #include "cost/memory/heap_allocator.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <vector>
 
@@ -51,12 +52,12 @@ BytesByRole adding_up_to(Bytes total, BytesByRole roles) {
 /// Arguments and results are reserved, and temporaries are packed into one heap.
 class HeapAllocator final : public Allocator {
  public:
-  explicit HeapAllocator(bool breadth_first) : breadth_first_(breadth_first) {}
+  explicit HeapAllocator(StageOrder order) : order_(order) {}
 
   [[nodiscard]] MemoryUse memory(const StageModel& model, std::span<const OperationId> operations,
                                  int in_flight) const override {
     const MemoryUse held = Allocator::memory(model, operations, 1);
-    MemoryUse use = compiled_alone(model.profile(), model.flow(), operations, breadth_first_);
+    MemoryUse use = compiled_alone(model.profile(), model.flow(), operations, order_);
     use.stash = held.stash;
     // State that the program returns stays too, though it is no argument.
     use.resident = std::max(held.resident, use.roles[Role::weights] + use.roles[Role::gradients] +
@@ -67,9 +68,7 @@ class HeapAllocator final : public Allocator {
   [[nodiscard]] bool bound_is_exact(int /*in_flight*/) const override { return false; }
   [[nodiscard]] bool is_compiled() const override { return true; }
   [[nodiscard]] bool leaves_gaps() const override { return true; }
-  [[nodiscard]] bool keeps_order(const StageModel& model) const override {
-    return !heap::is_scheduled_for_memory(model.profile());
-  }
+  [[nodiscard]] bool keeps_order() const override { return order_ != StageOrder::least_memory; }
 
   /// A donated argument is idle from its last reader to the result that takes its place: never, if that reader makes
   /// the result.
@@ -101,26 +100,26 @@ class HeapAllocator final : public Allocator {
   }
 
  private:
-  bool breadth_first_;
+  StageOrder order_;
 };
 
 }  // namespace
 
-const Allocator& heap_allocator(bool breadth_first) {
-  static const HeapAllocator kBreadthFirstHeap(true);
-  static const HeapAllocator kInOrderHeap(false);
-  return breadth_first ? kBreadthFirstHeap : kInOrderHeap;
+const Allocator& heap_allocator(StageOrder order) {
+  static const std::array kHeaps = {HeapAllocator(StageOrder::as_whole), HeapAllocator(StageOrder::breadth_first),
+                                    HeapAllocator(StageOrder::least_memory)};
+  return kHeaps.at(static_cast<std::size_t>(order));
 }
 
 MemoryUse compiled_alone(const Profile& profile, const DataFlow& flow, std::span<const OperationId> operations,
-                         bool breadth_first) {
+                         StageOrder order) {
   MemoryUse use;
   // A stage with every operation is the program that the compiler saw, so its figure holds.
   if (operations.size() == profile.operations.size() && profile.reported_peak) {
     use.total = *profile.reported_peak;
     use.roles = adding_up_to(use.total, roles_of_whole(profile, flow));
   } else {
-    const HeapLayout layout = heap::lay_out(profile, flow, operations, breadth_first);
+    const HeapLayout layout = heap::lay_out(profile, flow, operations, order);
     use.total = layout.total();
     use.roles = layout.roles;
   }

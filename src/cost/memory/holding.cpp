@@ -140,7 +140,7 @@ std::vector<UsedVariable> collect_uses(const StageModel& model, std::span<const 
 Holding holding_of(const StageModel& model, const Timeline& timeline, VariableId id, const Uses& uses) {
   Holding holding = holding_in_order(model, timeline, id, uses);
   const bool is_temporary = uses.produced != kNoPosition && !holding.sent && !model.profile().variables[id].is_result;
-  if (is_temporary && !model.allocator().keeps_order(model)) holding.held = {};
+  if (is_temporary && !model.allocator().keeps_order()) holding.held = {};
   return holding;
 }
 

@@ -20,14 +20,14 @@ class StageBuffers {
                std::uint8_t space)
       : profile_(profile), flow_(flow), set_(profile, operations), space_(space) {}
 
-  HeapLayout lay_out(bool breadth_first) && {
+  HeapLayout lay_out(StageOrder order) && {
     buffers_.reserve(2 * set_.operations().size());
     buffer_ids_.reserve(2 * set_.operations().size());
     std::uint32_t step = 0;
-    for (const Step& next : steps_of(profile_, flow_, set_, breadth_first)) add(next, ++step);
+    for (const Step& next : steps_of(profile_, flow_, set_, order)) add(next, ++step);
     reserve(step + 1);
     lend_allocations(buffers_, allocations_);
-    const Heap packed = pack_heap(buffers_, is_scheduled_for_memory(profile_) ? kGpuAlignment : kCpuAlignment);
+    const Heap packed = pack_heap(buffers_, order == StageOrder::least_memory ? kGpuAlignment : kCpuAlignment);
     layout_.temporaries = packed.bytes;
     for (std::size_t role = 0; role < kRoleCount; ++role) layout_.roles.values[role] += packed.fullest.values[role];
     layout_.roles[Role::scratch] +=
@@ -178,8 +178,8 @@ bool may_fuse_away(const Profile& profile, const DataFlow& flow, VariableId id) 
 }
 
 HeapLayout lay_out(const Profile& profile, const DataFlow& flow, std::span<const OperationId> operations,
-                   bool breadth_first, std::uint8_t space) {
-  return StageBuffers(profile, flow, operations, space).lay_out(breadth_first);
+                   StageOrder order, std::uint8_t space) {
+  return StageBuffers(profile, flow, operations, space).lay_out(order);
 }
 
 }  // namespace pipefit::heap

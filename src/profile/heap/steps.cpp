@@ -92,7 +92,7 @@ std::vector<Step> in_breadth_first_order(const DataFlow& flow, std::vector<Step>
 
 }  // namespace
 
-std::vector<Step> steps_of(const Profile& profile, const DataFlow& flow, const OperationSet& set, bool breadth_first) {
+std::vector<Step> steps_of(const Profile& profile, const DataFlow& flow, const OperationSet& set, StageOrder order) {
   std::vector<Step> steps;
   std::unordered_set<VariableId> behind_cut;
   steps.reserve(set.operations().size());
@@ -105,10 +105,10 @@ std::vector<Step> steps_of(const Profile& profile, const DataFlow& flow, const O
     behind_cut.insert(steps.back().inputs.begin(), steps.back().inputs.end());
     if (profile.variables[operation.outputs.front()].storage.valid()) steps.back().inputs.clear();
   }
-  if (set.is_whole() || (!breadth_first && !is_scheduled_for_memory(profile))) return steps;
+  if (set.is_whole() || order == StageOrder::as_whole) return steps;
   if (!behind_cut.empty()) fuse_again(profile, flow, set, behind_cut, steps);
-  return breadth_first ? in_breadth_first_order(flow, std::move(steps))
-                       : in_least_memory_order(profile, flow, set, std::move(steps));
+  return order == StageOrder::breadth_first ? in_breadth_first_order(flow, std::move(steps))
+                                            : in_least_memory_order(profile, flow, set, std::move(steps));
 }
 
 }  // namespace pipefit::heap

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "pipefit/profile/data_flow.h"
+#include "profile/traits.h"
 
 namespace pipefit::heap {
 
@@ -43,6 +44,6 @@ struct Step {
 
 /// The schedule that XLA would give the set as a program of its own. A seam inside it is fused away again.
 [[nodiscard]] std::vector<Step> steps_of(const Profile& profile, const DataFlow& flow, const OperationSet& set,
-                                         bool breadth_first);
+                                         StageOrder order);
 
 }  // namespace pipefit::heap

@@ -68,11 +68,12 @@ TotalsBySpace estimated_totals(const Module& module, const Flow& flow, const Pro
                                  .is_output = id == entry.root};
     if (module.shape_of(id).is_tuple() && !table.is_temporary()) totals[0].add(table);
   }
+  const StageOrder order = is_ordered_for_memory(module) ? StageOrder::least_memory : StageOrder::as_whole;
   const DataFlow data_flow(rolled);
   const std::vector<OperationId> operations = all_operations(rolled);
   for (std::size_t index = 0; index < spaces.names().size(); ++index) {
     const auto space = static_cast<std::uint8_t>(index);
-    totals[space].add({.bytes = heap::lay_out(rolled, data_flow, operations, false, space).temporaries});
+    totals[space].add({.bytes = heap::lay_out(rolled, data_flow, operations, order, space).temporaries});
   }
   return totals;
 }
@@ -137,6 +138,10 @@ SizedModel build_profile(const Compiled& compiled) {
   const Seams seams = scans.scans.empty() ? find_seams(module, flow, meaning) : Seams{};
   Profile profile = unroll(module, properties, flow, meaning, scans, seams, spaces);
 
+  StageOrder order = StageOrder::as_whole;
+  if (scans.scans.empty() && is_breadth_first(module)) order = StageOrder::breadth_first;
+  if (scans.scans.empty() && is_ordered_for_memory(module)) order = StageOrder::least_memory;
+
   TotalsBySpace totals;
   if (compiled.assignment) {
     totals = assigned_totals(*compiled.assignment, spaces);
@@ -148,17 +153,14 @@ SizedModel build_profile(const Compiled& compiled) {
   }
   profile.format = "xla";
   profile.fingerprint = fingerprint(module, flow, meaning);
-  profile.target.name = spaces.is_tpu() ? "tpu" : "";
+  if (std::ranges::any_of(module.instructions, &Instruction::has_gpu_config)) profile.target.name = "gpu";
+  if (spaces.is_tpu()) profile.target.name = "tpu";
   profile.spaces = spaces.names();
   profile.origin = compiled.assignment ? Origin::compiler : Origin::estimated;
   profile.name = profile.attributes["module"] = module.name;
   add_figures(profile, std::move(totals));
   add_notes(profile, compiled, flow, scans);
-  const bool is_for_memory = heap::is_scheduled_for_memory(profile);
-  return {std::move(profile),
-          {.backend = "xla",
-           .names = ScopeNames::other_framework,
-           .breadth_first = scans.scans.empty() && !is_for_memory && is_breadth_first(module)}};
+  return {std::move(profile), {.backend = "xla", .names = ScopeNames::other_framework, .order = order}};
 }
 
 }  // namespace pipefit::xla

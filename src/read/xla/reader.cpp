@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/failure.h"
+#include "core/text_file.h"
 #include "pipefit/core/file.h"
 #include "pipefit/core/text.h"
 #include "read/readers.h"
@@ -86,16 +87,26 @@ Candidate proto_candidate(std::string label, const std::string& file, const std:
           .read = [=] { return naming(file, [&] { return build_profile(parse()); }); }};
 }
 
+/// The parsers take lines that end in LF or CR LF.
+std::string_view lines_of(const MappedFile& file, const std::string& name) {
+  const std::string_view text = read_text(file.bytes(), {name, "a dump", kMaxBytes, kHowToDump});
+  if (text.find('\n') == std::string_view::npos && trim(text).find('\r') != std::string_view::npos) {
+    throw Error(name + " has lines that end in CR alone", "save it with LF or CR LF line ends");
+  }
+  return text;
+}
+
 /// The result refers to `text`, which is the file at `path`.
 Assignment read_assignment(const MappedFile& text, const std::filesystem::path& path) {
   std::optional<MappedFile> values;
   if (const auto beside = values_beside(path)) values.emplace(*beside);
-  return naming(path.string(), [&] { return parse_assignment_text(text.bytes(), values ? values->bytes() : ""); });
+  return naming(path.string(),
+                [&] { return parse_assignment_text(lines_of(text, path.string()), values ? values->bytes() : ""); });
 }
 
-SizedModel read_text(const MappedFile& text, const std::string& file,
-                     const std::optional<std::filesystem::path>& assignment_path) {
-  Compiled compiled{.module = naming(file, [&] { return parse_hlo_text(text.bytes()); })};
+SizedModel read_module_text(const MappedFile& text, const std::string& file,
+                            const std::optional<std::filesystem::path>& assignment_path) {
+  Compiled compiled{.module = naming(file, [&] { return parse_hlo_text(lines_of(text, file)); })};
   std::optional<MappedFile> assignment;
   if (assignment_path) {
     compiled.assignment = read_assignment(assignment.emplace(*assignment_path), *assignment_path);
@@ -107,7 +118,7 @@ SizedModel read_text(const MappedFile& text, const std::string& file,
 
 Candidate text_candidate(std::string label, const std::string& file, const std::shared_ptr<MappedFile>& text,
                          const std::optional<std::filesystem::path>& assignment_path) {
-  const auto read = [=] { return read_text(*text, file, assignment_path); };
+  const auto read = [=] { return read_module_text(*text, file, assignment_path); };
   const auto size = [=] {
     if (!assignment_path) return *read().profile.reported_peak;
     const MappedFile assignment_text(*assignment_path);

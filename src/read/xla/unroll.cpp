@@ -68,7 +68,6 @@ class Unroller {
     }
     settle_storage();
     profile_.allocation = Allocation::heap;
-    if (is_for_memory_) profile_.attributes[kScheduleAttribute] = heap::kLeastMemory;
     for (SeamId id = 0; id < seam_variables_.size(); ++id) {
       const ValueId twin = seams_.seams[id].twin;
       if (twin != kNone && seam_variables_[id].valid()) {
