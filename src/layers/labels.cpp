@@ -340,6 +340,7 @@ Labels label_by_names(const ForwardGraph& graph, std::string_view block_type) {
   Labels labels = read_scopes(graph);
   if (const std::vector<ScopeId> stated = stated_blocks(graph.profile(), labels, block_type); !stated.empty()) {
     adopt_blocks(labels, stated);
+    labels.stated = true;
     return labels;
   }
   BlockChoice choice = choose_blocks(labels.tree, labels.scope_of, graph);

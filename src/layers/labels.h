@@ -47,6 +47,7 @@ struct Labels {
   IdVector<OperationId, BlockId> block_of;  ///< Not valid outside the blocks.
   IdVector<OperationId, Reason> reason;     ///< For the operations in a block.
   std::vector<Note> notes;
+  bool stated = false;  ///< The model names its blocks. They stay apart even where they must share a stage.
 };
 
 /// From scopes, or else from weight names. A model with neither gets no blocks.

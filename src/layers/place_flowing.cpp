@@ -234,7 +234,7 @@ class FlowPlacer {
         const Slot source = latest_producer(id);
         if (source > slot_[id]) put(id, source, Reason::with_producer);
         const std::int64_t colocation = graph_.profile().operations[id].colocation;
-        if (colocation < 0) continue;
+        if (colocation < 0 || labels_.stated) continue;
         Slot& shared = class_slots.try_emplace(colocation, slot_[id]).first->second;
         settled = settled && source <= shared;
         shared = std::max(shared, source);

@@ -321,3 +321,19 @@ def test_the_frozen_bytes_are_stated(pipefit, tmp_path):
     notes = pipefit.json("plan", tmp_path, *SIZE, "--devices", 1, "--training", "--freeze", "vision")["notes"]
     stated = re.search(rf"keeps {len(tower)} weights \(([\d.]+) KiB\)", " ".join(notes))
     assert float(stated[1]) == pytest.approx(sum(tower) / 1024, rel=0.005)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3n_text", "gemma4_text"])
+def test_no_cut_parts_a_shared_cache_from_its_readers(pipefit, tmp_path, model_type):
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"] * 3
+    settings = GEMMA | {"num_hidden_layers": 9, "num_kv_shared_layers": 3, "layer_types": kinds}
+    settings |= {"vocab_size_per_layer_input": 200, "hidden_size_per_layer_input": 8}
+    model = build(tmp_path, model_type, settings | {"activation_sparsity_pattern": [0.0] * 9})
+    model.save_pretrained(tmp_path)
+    assert [block["cache"] for block in blocks_of(pipefit, tmp_path, *SIZE)] == [*cache_by_block(model), 0, 0, 0]
+    first_source = [layer.self_attn.store_full_length_kv for layer in model.model.layers].index(True)
+    for mode in (["--emit", "vllm"], ["--training", "--emit", "megatron"]):
+        plan = ("plan", tmp_path, *SIZE, *mode, "--split")
+        cuts = [cut for cut in range(1, 9) if pipefit(*plan, f"{cut},{9 - cut}", code=None).returncode == 0]
+        assert cuts == list(range(1, first_source + 1))
+    assert f"blocks {first_source} to 8 stay in one stage" in " ".join(pipefit.json("summary", tmp_path)["notes"])

@@ -128,8 +128,15 @@ class ChainBuilder {
     operation.work.flops += attention_flops(unit.shape, work_);
     operation.work.bytes_moved +=
         2 * static_cast<double>(work_.compute_type.bytes_of(rows)) * static_cast<double>(sizes.scratch + model_.hidden);
-    profile_.operations.add(std::move(operation));
+    operation_of_.push_back(profile_.operations.add(std::move(operation)));
+    if (unit.cache_source) share_cache(operation_of_[*unit.cache_source], operation_of_.back());
     if (unit.kind == UnitKind::head) finish_head(unit, logits);
+  }
+
+  /// Keys and values are not sent across a cut, so a block stays with the one whose cache it reads.
+  void share_cache(OperationId source, OperationId reader) {
+    profile_.operations[reader].colocation = profile_.operations[source].colocation =
+        static_cast<std::int64_t>(source.index());
   }
 
   void finish_head(const Unit& head, std::int64_t logits) {
@@ -150,6 +157,7 @@ class ChainBuilder {
   const Workload& work_;
   Profile& profile_;
   std::vector<VariableId> variable_of_;
+  std::vector<OperationId> operation_of_;  ///< By unit.
   const NumberType& float32_;
   VariableId current_;
   VariableId encoded_;

@@ -209,6 +209,7 @@ void share_caches(Model& model) {
   const std::int64_t sharing = model.config.number("num_kv_shared_layers");
   const std::int64_t first_reader = model.config.number("num_hidden_layers") - sharing;
   std::map<std::int64_t, std::size_t> last_by_window;
+  std::int64_t first_source = first_reader;
   for (std::size_t place = 0; sharing > 0 && place < model.units.size(); ++place) {
     Unit& unit = model.units[place];
     if (!unit.in_decoder || unit.shape.cached == 0) continue;
@@ -217,8 +218,11 @@ void share_caches(Model& model) {
     } else if (const auto source = last_by_window.find(unit.shape.window); source != last_by_window.end()) {
       unit.cache_source = source->second;
       unit.shape.cached = 0;
+      first_source = std::min(first_source, model.units[source->second].index);
     }
   }
+  if (first_source < first_reader)
+    model.notes.push_back({"shared_cache", {first_reader, first_reader + sharing - 1, first_source}});
 }
 
 }  // namespace
