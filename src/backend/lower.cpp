@@ -23,8 +23,10 @@ const Backend* requested_backend(const Request& request) {
   return &named;
 }
 
-void require_it_runs(const Backend* requested, const ParsedModel& model, const std::string& own) {
+void require_it_runs(const Request& request, const ParsedModel& model, const std::string& own) {
+  const Backend* const requested = requested_backend(request);
   if (requested == nullptr || requested->runs.empty() || requested->runs == own) return;
+  if (request.deployment.backend.empty()) throw failure("emitter_is_for_other_models", {model.name, requested->emitter, requested->name});
   throw failure("backend_cannot_run", {model.name, requested->name, own});
 }
 
@@ -48,15 +50,14 @@ void set_defaults(const Profile& profile, const Request& request, ProblemRules& 
 }  // namespace
 
 SizedModel size_model(const ParsedModel& model, const Request& request) {
-  const Backend* const requested = requested_backend(request);
   if (!model.backend.empty()) {
-    require_it_runs(requested, model, model.backend);
+    require_it_runs(request, model, model.backend);
     return step_of(&Backend::size, request, model.backend)(model, request);
   }
   const auto* const saved = std::get_if<ParsedModel::Saved>(&model.content);
   SizedModel sized =
       saved != nullptr ? restore_sized(**saved, model.name, request) : *std::get<ParsedModel::Sized>(model.content);
-  require_it_runs(requested, model, sized.traits.backend);
+  require_it_runs(request, model, sized.traits.backend);
   return sized;
 }
 

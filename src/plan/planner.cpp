@@ -132,6 +132,10 @@ Plan Planner::solve(const PlanOptions& options, int devices) {
 
 Plan Planner::solve_layers() {
   Plan plan = assemble(spread_evenly(may_start_, pipeline_.stages()));
+  if (plan.stages.size() == 1) {  // There is no other split, so no run of layers needs a bound.
+    plan.optimal = coster_.proven_exact() && (plan.fits || plan.objective == Objective::memory);
+    return plan;
+  }
   const std::optional<Split> best = best_that_fits(plan);
   plan = assemble(best ? *best : least_overflow(plan));
   // Where nothing fits, the least overflow is also the best by the objective only on like devices, by memory.
