@@ -60,7 +60,11 @@ OWNERS = {
     "pipefit.h": "plan",
 }
 
-FORMAT_TEST = re.compile(r'format [=!]= "(onnx|xla|poplar|checkpoint|placement)"|[=!]= Allocation::|case Allocation::|\.attributes\.(at|find|contains)\(')
+FORMAT_TEST = re.compile(
+    r'format [=!]= "(onnx|xla|poplar|checkpoint|placement)"'
+    r"|[=!]= Allocation::|case Allocation::"
+    r"|\.attributes\.(at|find|contains)\("
+)
 FLAG = re.compile(r'"(?:[^"\n]*[ (])?--(?!xla_)[a-z{]')
 MESSAGE_MATCH = re.compile(r"what\(\)\)?\.(starts_with|ends_with|find|contains)\(")
 CODE = re.compile(

@@ -26,7 +26,8 @@ const Backend* requested_backend(const Request& request) {
 void require_it_runs(const Request& request, const ParsedModel& model, const std::string& own) {
   const Backend* const requested = requested_backend(request);
   if (requested == nullptr || requested->runs.empty() || requested->runs == own) return;
-  if (request.deployment.backend.empty()) throw failure("emitter_is_for_other_models", {model.name, requested->emitter, requested->name});
+  if (request.deployment.backend.empty())
+    throw failure("emitter_is_for_other_models", {model.name, requested->emitter, requested->name});
   throw failure("backend_cannot_run", {model.name, requested->name, own});
 }
 
