@@ -22,7 +22,7 @@ bool is_named_argument(const Variable& variable) {
 
 /// One layer's slice of a stack has the name "path[3]" and the shape "f32[8,64]/8". It is listed as "path[3/8]".
 std::string entry_of(const Variable& weight) {
-  const std::string path = weight.name.substr(0, weight.name.find('['));
+  std::string path = weight.name.substr(0, weight.name.find('['));
   const std::size_t slash = weight.shape.rfind('/');
   if (path == weight.name || slash == std::string::npos) return path;
   return fmt::format("{}{}]", weight.name.substr(0, weight.name.size() - 1), weight.shape.substr(slash));

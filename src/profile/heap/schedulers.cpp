@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 #include <queue>
+#include <ranges>
 #include <tuple>
 #include <utility>
 
@@ -38,7 +39,7 @@ Order post_order(const Computation& computation, const auto& arrange) {
     stack.emplace_back(id, true);
     Indices operands = computation.instructions[id].operands;
     arrange(operands);
-    for (auto operand = operands.rbegin(); operand != operands.rend(); ++operand) stack.emplace_back(*operand, false);
+    for (const std::uint32_t operand : std::views::reverse(operands)) stack.emplace_back(operand, false);
   }
   return order;
 }

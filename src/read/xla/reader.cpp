@@ -178,6 +178,7 @@ auto from_first_readable(const DumpFiles& dump, const Use& use) {
   std::vector<Error> errors;
   for (const std::filesystem::path& path : dump.paths) {
     std::vector<Note> notes;
+    notes.reserve(errors.size());
     for (const Error& error : errors) notes.push_back({"read_other_file", {path.filename().string(), error.what()}});
     try {
       return use(candidates_in(path, dump.label, path.string()).front(), notes);
